@@ -1,0 +1,45 @@
+"""The `paceline` command. Each subcommand is a module here with `run(argv) -> exit status`."""
+
+import importlib
+import sys
+from typing import NoReturn
+
+from paceline import __version__
+from paceline.errors import InputError, PacelineError, suggest
+
+COMMANDS = {
+    "demo": "train a small model on the images that ship with Paceline",
+    "train": "train an image classifier",
+    "launch": "run a command on several workers: locally, over ssh or on a cluster",
+    "doctor": "check that hosts are ready for a job",
+}
+
+
+def usage() -> str:
+    lines = [f"  {name:<10} {purpose}" for name, purpose in COMMANDS.items()]
+    return "\n".join(
+        ["usage: paceline COMMAND [OPTIONS]", "", *lines, "", "'paceline COMMAND --help' lists the options."]
+    )
+
+
+def dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] in ("-h", "--help"):
+        print(usage())
+        return 0
+    if argv[0] == "--version":
+        print(f"paceline {__version__}")
+        return 0
+    if argv[0] not in COMMANDS:
+        raise InputError(f"there is no command '{argv[0]}'.{suggest(argv[0], COMMANDS)}\n{usage()}")
+    return importlib.import_module(f"paceline.cli.{argv[0]}").run(argv[1:])
+
+
+def main() -> NoReturn:
+    try:
+        status = dispatch(sys.argv[1:])
+    except PacelineError as error:
+        print(f"paceline: error: {error}", file=sys.stderr)
+        status = error.exit_status
+    except KeyboardInterrupt:
+        status = 130
+    sys.exit(status)

@@ -1,0 +1,22 @@
+"""Failures that the command line reports as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class PacelineError(Exception):
+    """A failure whose message names the cause and what to do about it."""
+
+    exit_status = 1
+
+
+class InputError(PacelineError, ValueError):
+    """The user's flags, files or data can't be used as they are."""
+
+    exit_status = 2
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the closest known words, with a space in front; empty if none is close."""
+    close = difflib.get_close_matches(word, list(known), n=3)
+    return f" Did you mean {' or '.join(close)}?" if close else ""
