@@ -1,0 +1,115 @@
+"""Processes that can't outlive their owner. The agent and `paceline train -g N` both use them."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from paceline.launch import keeper
+
+
+class Supervised:
+    """A command that ends, with all its descendants, on `stop()` or when this process ends in any way.
+
+    Its output goes to the pipes `stdout` and `stderr` with `capture`, else where this process's goes.
+    """
+
+    def __init__(self, command: Sequence[str], environment: Mapping[str, str], capture: bool = False) -> None:
+        output = subprocess.PIPE if capture else None
+        # In a session of its own, the keeper survives a SIGKILL to the owner's whole process group,
+        # and the command gets a Ctrl-C once, from its owner.
+        self._keeper = subprocess.Popen(
+            [sys.executable, "-I", "-S", keeper.__file__],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        self.stdout, self.stderr = self._keeper.stdout, self._keeper.stderr
+        self._tell(json.dumps([list(command), dict(environment)]).encode() + b"\n")
+
+    def _tell(self, message: bytes, last: bool = False) -> None:
+        lifeline = self._keeper.stdin
+        assert lifeline
+        if not lifeline.closed:
+            with contextlib.suppress(OSError):
+                lifeline.write(message)
+                lifeline.close() if last else lifeline.flush()
+
+    def stop(self, signum: int = signal.SIGTERM) -> None:
+        """Send the signal now, and SIGKILL after `keeper.GRACE_S`. Doesn't wait."""
+        self._tell(bytes([signum]), last=True)
+
+    def wait(self) -> int:
+        """Wait until the command and its descendants are gone. Returns its status, or -N for signal N."""
+        returncode = self._keeper.wait()
+        if sys.platform != "win32":
+            # For a keeper that was killed itself, and for systems where it can't adopt orphans.
+            keeper.send(-self._keeper.pid, signal.SIGKILL)
+        return returncode
+
+
+def exit_status(returncode: int) -> int:
+    return 128 - returncode if returncode < 0 else returncode
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    names = {int(known): known.name for known in signal.Signals}
+    name = names.get(-returncode, f"signal {-returncode}")
+    hint = " (out of memory?)" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"
+
+
+@contextlib.contextmanager
+def on_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
+    """Call `handle` with the number of each SIGINT, SIGTERM or SIGHUP. For the main thread only."""
+    signums = [signal.SIGINT, signal.SIGTERM]
+    # Under nohup the user has asked for a hang-up to change nothing.
+    if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signums.append(signal.SIGHUP)
+    before = {signum: signal.signal(signum, lambda number, _: handle(number)) for signum in signums}
+    try:
+        yield
+    finally:
+        for signum, handler in before.items():
+            signal.signal(signum, handler)
+
+
+def run_together(command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> int:
+    """Run the command once per environment until all have ended. Call it from the main thread.
+
+    The first failure ends the rest and gives the exit status. So does a stop signal, which is passed on.
+    """
+    # (index, return code) of a process, or (None, signal). SimpleQueue.put is safe in a signal handler.
+    events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
+    status = 0
+    with on_stop_signals(lambda signum: events.put((None, signum))):
+        processes = [Supervised(command, environment) for environment in environments]
+        for number in range(len(processes)):
+            threading.Thread(
+                target=lambda n: events.put((n, processes[n].wait())), args=(number,), daemon=True
+            ).start()
+        running = len(processes)
+        while running:
+            try:
+                # On Windows only a wait with a time limit lets Ctrl-C through.
+                index, code = events.get(timeout=1)
+            except queue.Empty:
+                continue
+            running -= index is not None
+            if status or not code:
+                continue
+            status = exit_status(-code if index is None else code)
+            if index is not None and code < 0:
+                rank = environments[index].get("RANK", index)
+                os.write(2, f"paceline: rank {rank} {describe_exit(code)}\n".encode())
+            for process in processes:
+                process.stop(code if index is None else signal.SIGTERM)
+    return status
