@@ -21,7 +21,9 @@ class CustomNetwork:
     def __init__(self, name: str) -> None:
         self.name = name
         self._function = _load_function(name)
-        self._signature = inspect.signature(self._function)
+        # Module's own constructor declares **kwargs, but only in order to refuse them.
+        bare_class = inspect.getattr_static(self._function, "__init__") is nn.Module.__init__
+        self._signature = inspect.Signature() if bare_class else inspect.signature(self._function)
 
     def depth(self, num_layers: int | None, image_shape: ImageShape) -> int | None:
         if num_layers is not None and not self._accepts("num_layers"):
@@ -60,7 +62,10 @@ class CustomNetwork:
         try:
             return self._function(**keywords)
         except Exception as error:
-            raise InputError(f"--network {self.name} raised {_located(error)}. Fix the function.") from error
+            raise InputError(
+                f"--network {self.name} raised {_located(error)}, when called with {keywords}. "
+                "Fix it, or wrap it in a function that calls it as it needs."
+            ) from error
 
     def _accepts(self, keyword: str) -> bool:
         try:

@@ -90,10 +90,11 @@ class ResNet(nn.Module):
         # The shift's gradient is all that is wanted from conv0's gradient for its input, which is
         # slow for so few channels. Convolution is linear and the shift is the same for every image,
         # so one image of zeros that carries the shift's gradient can stand in for the batch.
-        shift = self.bn_data.bias
+        conv, shift = self.conv0, self.bn_data.bias
         zeros = (shift - shift.detach()).view(1, -1, 1, 1).expand(1, *x.shape[1:])
-        carrier = self.conv0(zeros.contiguous(memory_format=torch.channels_last))
-        return self.conv0(normalised.detach()).add_(carrier)
+        zeros = zeros.contiguous(memory_format=torch.channels_last)
+        carrier = F.conv2d(zeros, conv.weight.detach(), None, conv.stride, conv.padding)
+        return conv(normalised.detach()).add_(carrier)
 
 
 class PreActivationUnit(nn.Module):
