@@ -1,0 +1,1 @@
+"""Options, each declared once as a typed field. Nothing here imports torch."""

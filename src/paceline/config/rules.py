@@ -1,0 +1,57 @@
+"""Which options of `paceline train` go together. No option is accepted and then ignored."""
+
+from paceline.config.data_rules import DATA_MOOT, check_data
+from paceline.config.options import Moot
+from paceline.config.train import SGD_FAMILY, TrainConfig
+from paceline.errors import InputError
+
+MOOT = (
+    *DATA_MOOT,
+    Moot(
+        ("batch_size",),
+        ("device_batch_size",),
+        lambda c: c.device_batch_size is not None,
+        "beside --device-batch-size",
+    ),
+    Moot(("mom",), ("optimizer",), lambda c: c.optimizer in ("adagrad", "adadelta"), "on this optimizer"),
+    Moot(
+        ("lr_step_epochs", "lr_factor"),
+        ("lr_schedule",),
+        lambda c: c.lr_schedule != "step",
+        "unless --lr-schedule is step",
+    ),
+    Moot(("lr_power",), ("lr_schedule",), lambda c: c.lr_schedule != "poly", "unless --lr-schedule is poly"),
+    Moot(
+        ("warmup_strategy",),
+        ("warmup_epochs", "macrobatch_size"),
+        lambda c: c.warmup_strategy != "lars" and not c.macrobatch_size and not c.warmup_epochs,
+        "without --warmup-epochs or --macrobatch-size",
+    ),
+    Moot(
+        ("warmup_epochs",),
+        ("warmup_strategy",),
+        lambda c: c.warmup_strategy == "lars",
+        "with --warmup-strategy lars, which replaces the rise",
+    ),
+    Moot(("save_period",), ("model_prefix",), lambda c: not c.model_prefix, "without --model-prefix"),
+    Moot(("load_epoch",), ("model_prefix",), lambda c: not c.model_prefix, "without --model-prefix"),
+    Moot(("node_rank",), ("nodes",), lambda c: c.nodes == 1 and c.node_rank > 0, "without -n"),
+)
+
+
+def check(config: TrainConfig) -> None:
+    """Refuse settings that contradict each other."""
+    check_data(config)
+    if config.warmup_strategy == "lars" and config.optimizer not in SGD_FAMILY:
+        raise InputError(f"--warmup-strategy lars is a form of SGD; it can't go with {config.optimizer}.")
+    if config.node_rank >= config.nodes:
+        raise InputError(f"-nr counts from 0, so with -n {config.nodes} it must be under {config.nodes}.")
+    if config.gpus and config.devices not in (None, len(config.gpus)):
+        raise InputError(f"--gpus names {len(config.gpus)} GPUs but -g asks for {config.devices}; drop one.")
+    if config.monitor and config.compile:
+        raise InputError("--monitor can't see the outputs inside a compiled network; drop --compile.")
+    if config.load_epoch is not None and config.load_epoch >= config.num_epochs:
+        raise InputError(
+            f"--load-epoch {config.load_epoch} leaves nothing to train: --num-epochs ({config.num_epochs}) "
+            "is the epoch at which to end. Raise it."
+        )

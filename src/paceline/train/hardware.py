@@ -1,0 +1,114 @@
+"""This process's device and cores, and the settings that make them fast without changing the arithmetic."""
+
+import contextlib
+import ctypes
+import os
+import platform
+import shutil
+import socket
+
+import psutil
+import torch
+from torch import nn
+
+from paceline.config.train import TrainConfig
+from paceline.errors import InputError
+from paceline.kv.group import Group
+from paceline.kv.placement import Placement
+
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+
+
+def visible_gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else int(torch.backends.mps.is_available())
+
+
+def choose_device(config: TrainConfig, place: Placement) -> torch.device:
+    visible = 0 if config.gpus == () else visible_gpus()
+    if config.gpus:
+        if max(config.gpus) >= visible:
+            have = (
+                f"the visible ones are numbered 0 to {visible - 1}" if visible else "PyTorch sees no GPU here"
+            )
+            raise InputError(
+                f"--gpus asks for GPU {max(config.gpus)}, but {have}. Numbers count among those in "
+                "CUDA_VISIBLE_DEVICES. Leave --gpus out to use what there is, or pass --gpus '' for the CPU."
+            )
+        index = config.gpus[place.local_rank]
+    elif not visible:
+        return torch.device("cpu")
+    elif place.devices > visible:
+        raise InputError(
+            f"-g asks for {place.devices} GPUs, and there are {visible}. Lower it, name a GPU twice as in "
+            "--gpus 0,0, or add --gpus '' for the CPU."
+        )
+    else:
+        # Slurm can show each task only its own GPU.
+        index = place.local_rank % visible
+    if not torch.cuda.is_available():
+        return torch.device("mps")
+    torch.cuda.set_device(index)
+    torch.backends.cudnn.benchmark = True
+    return torch.device("cuda", index)
+
+
+def share_cores(group: Group, place: Placement) -> int:
+    """Divide the cores among the processes that may use the same ones, and return this one's. Collective."""
+    allowed = (
+        sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else [*range(os.cpu_count() or 1)]
+    )
+    own = [socket.gethostname(), allowed]
+    cores = len(allowed) // group.gather(own).count(own)
+    if os.environ.get("PACELINE_CORES", "").isdecimal():
+        cores = int(os.environ["PACELINE_CORES"]) // place.devices
+    cores = max(1, cores)
+    # torchrun sets OMP_NUM_THREADS to 1 only because it doesn't know better.
+    asked = os.environ.get("OMP_NUM_THREADS")
+    if not asked or (asked == "1" and "TORCHELASTIC_RUN_ID" in os.environ):
+        # A core's second hardware thread helps decoding, but not arithmetic.
+        per_core = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1)
+        torch.set_num_threads(max(1, cores // max(1, per_core)))
+    return cores
+
+
+def keep_freed_memory() -> None:
+    """By default glibc unmaps each large tensor, and every step pays to fault its activations in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_TRIM_THRESHOLD, -1)
+
+
+def fastest_layout(net: nn.Module, image_shape: tuple[int, int, int]) -> torch.memory_format:
+    """Put the network in channels-last, unless it can't run so: `x.view(n, -1)` is the usual reason."""
+    net.eval()
+    with torch.no_grad(), contextlib.suppress(RuntimeError):
+        net.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        images = next(net.parameters()).new_zeros(1, *image_shape)
+        net(images.contiguous(memory_format=torch.channels_last))
+        return torch.channels_last
+    net.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+    return torch.contiguous_format
+
+
+def can_compile(device: torch.device) -> bool:
+    variable, names = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++", "clang++", "cl"))
+    return any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names))
+
+
+def faster_flags(config: TrainConfig, device: torch.device) -> list[str]:
+    flags = []
+    if config.dtype == "float32":
+        if device.type == "cuda" and (major := torch.cuda.get_device_capability(device)[0]) >= 7:
+            flags.append("--dtype bfloat16" if major >= 8 else "--dtype float16")
+        elif device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
+            flags.append("--dtype bfloat16")
+    elif config.dtype == "float16" and device.type == "cpu":
+        flags.append("--dtype float32")
+    if device.type == "cuda" and not config.compile and can_compile(device):
+        flags.append("--compile")
+    return flags
+
+
+def describe(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()

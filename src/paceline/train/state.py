@@ -1,0 +1,46 @@
+"""A trainer's state as named tensors, and back. A checkpoint is a model file that also holds these."""
+
+from collections.abc import Mapping
+
+import torch
+
+from paceline.train.trainer import Trainer
+
+# No parameter's name has a slash, so these can't collide with the network's.
+OPTIMIZER, GUARD = "optimizer/", "guard/"
+
+
+def _parameters(trainer: Trainer) -> list[torch.Tensor]:
+    return [parameter for options in trainer.optimizer.param_groups for parameter in options["params"]]
+
+
+def trainer_state(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """The live tensors."""
+    state = dict(trainer.net.state_dict())
+    for number, entries in trainer.optimizer.state_dict()["state"].items():
+        state |= {f"{OPTIMIZER}{number}/{key}": value for key, value in entries.items() if value is not None}
+    # timm's LAMB counts its steps per group.
+    for number, options in enumerate(trainer.optimizer.param_groups):
+        if "step" in options:
+            state[f"{OPTIMIZER}group/{number}"] = torch.as_tensor(options["step"])
+    return state | {GUARD + name: tensor for name, tensor in trainer.guard.state().items()}
+
+
+def load_trainer_state(trainer: Trainer, state: Mapping[str, torch.Tensor]) -> None:
+    trainer.net.load_state_dict({name: tensor for name, tensor in state.items() if "/" not in name})
+    parameters, saved = _parameters(trainer), trainer.optimizer.state_dict()
+    saved["state"] = {number: dict(entries) for number, entries in saved["state"].items()}
+    for name, tensor in state.items():
+        if name.startswith(OPTIMIZER):
+            _, number, key = name.split("/")
+            if number == "group":
+                saved["param_groups"][int(key)]["step"] = tensor
+                continue
+            parameter = parameters[int(number)]
+            if tensor.shape == parameter.shape and tensor.dim():
+                # Fused optimizers walk memory in order, so state must be laid out as its parameter is.
+                tensor = torch.empty_like(parameter).copy_(tensor)
+            saved["state"].setdefault(int(number), {})[key] = tensor
+    trainer.optimizer.load_state_dict(saved)
+    for name, live in trainer.guard.state().items():
+        live.copy_(state.get(GUARD + name, live))

@@ -1,0 +1,35 @@
+"""Print docs/options.md, from the options' own declarations."""
+
+from paceline.config.options import default_text, flag, groups_of, options_of
+from paceline.config.train import TrainConfig
+
+INTRODUCTION = """# Options of `paceline train`
+
+`make docs` writes this page from the code. `paceline COMMAND --help` lists the options of every command.
+
+Each option is also a key in a TOML file for `--config`, at the top level, with `-` or `_`:
+
+```toml
+data_train = "train.rec"
+image_shape = [3, 224, 224]
+lr_schedule = "cosine"
+```
+
+Flags beat the file, and the file beats the recipe. Relative paths count from the current folder. A run's own
+`config.toml` is such a file. An option that could have no effect is refused, unless it comes from the file and
+a flag made it so: then it is dropped. A flag that replaces the file's data, network or input size also drops
+the file's values that follow from them, such as `num_examples` and `num_layers`."""
+
+
+def cell(text):
+    return text.replace("|", "\\|").replace("*", "\\*").replace("$", "\\$")
+
+
+print(INTRODUCTION)
+for title, group in groups_of(TrainConfig):
+    print(f"\n## {title}\n\n| Flag | Default | Meaning |\n|---|---|---|")
+    for name, spec in options_of(group).items():
+        names = ", ".join([flag(name), *spec.aliases])
+        print(
+            f"| `{cell(f'{names} {spec.kind.metavar}')}` | {cell(default_text(group, name))} | {cell(spec.help)} |"
+        )
