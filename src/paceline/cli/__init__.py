@@ -11,6 +11,8 @@ COMMANDS = {
     "demo": "train a small model on the images that ship with Paceline",
     "train": "train an image classifier",
     "launch": "run a command on several workers: locally, over ssh or on a cluster",
+    "pack": "write images into a .rec file",
+    "check": "look for problems in a data set",
     "doctor": "check that hosts are ready for a job",
 }
 
