@@ -1,1 +1,1 @@
-"""Starting, watching and stopping the processes of a job. Nothing here imports torch."""
+"""Starting, watching and stopping the processes of a job. The launcher and agents never import torch."""

@@ -102,6 +102,20 @@ def keep_windows(child: subprocess.Popen[bytes], order: Callable[[], int]) -> in
     return child.wait()
 
 
+def private_file(text: str) -> str:
+    import tempfile
+
+    descriptor, path = tempfile.mkstemp(prefix="paceline-")
+    with open(descriptor, "w", encoding="utf-8") as file:
+        file.write(text)
+    return path
+
+
+def remove(path: str) -> None:
+    with contextlib.suppress(OSError):
+        os.remove(path)
+
+
 def exit_as(returncode: int) -> None:
     if returncode < 0:
         import resource
@@ -123,16 +137,21 @@ def main() -> None:
     line = owner.readline()
     if not line.endswith(b"\n"):
         return
-    command, environment = json.loads(line)
-    try:
-        child = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, preexec_fn=adopt_orphans()
-        )
-    except OSError as error:
-        print(f"can't run '{command[0]}': {error.strerror}", file=sys.stderr)
-        sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-    keep = keep_windows if sys.platform == "win32" else keep_posix
-    exit_as(keep(child, lambda: (owner.read(1) or [signal.SIGTERM])[0]))
+    command, environment, secrets = json.loads(line)
+    with contextlib.ExitStack() as files:
+        try:
+            for variable, text in secrets.items():
+                environment[variable] = private_file(text)
+                files.callback(remove, environment[variable])
+            child = subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, preexec_fn=adopt_orphans()
+            )
+        except OSError as error:
+            print(f"can't run '{command[0]}': {error.strerror}: {error.filename}", file=sys.stderr)
+            sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
+        keep = keep_windows if sys.platform == "win32" else keep_posix
+        returncode = keep(child, lambda: (owner.read(1) or [signal.SIGTERM])[0])
+    exit_as(returncode)
 
 
 if __name__ == "__main__":

@@ -17,9 +17,16 @@ class Supervised:
     """A command that ends, with all its descendants, on `stop()` or when this process ends in any way.
 
     Its output goes to the pipes `stdout` and `stderr` with `capture`, else where this process's goes.
+    Each of `secrets` becomes a variable that names a private file with the text, for as long as it runs.
     """
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str], capture: bool = False) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        capture: bool = False,
+        secrets: Mapping[str, str] | None = None,
+    ) -> None:
         output = subprocess.PIPE if capture else None
         # In a session of its own, the keeper survives a SIGKILL to the owner's whole process group,
         # and the command gets a Ctrl-C once, from its owner.
@@ -31,7 +38,7 @@ class Supervised:
             start_new_session=True,
         )
         self.stdout, self.stderr = self._keeper.stdout, self._keeper.stderr
-        self._tell(json.dumps([list(command), dict(environment)]).encode() + b"\n")
+        self._tell(json.dumps([list(command), dict(environment), dict(secrets or {})]).encode() + b"\n")
 
     def _tell(self, message: bytes, last: bool = False) -> None:
         lifeline = self._keeper.stdin
@@ -80,6 +87,25 @@ def on_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
     finally:
         for signum, handler in before.items():
             signal.signal(signum, handler)
+
+
+@contextlib.contextmanager
+def go_to_background(log: str = os.devnull) -> Iterator[None]:
+    """Run the block and all that follows in a new session. This process ends when the block has.
+
+    What the block prints still reaches the caller, and so does its failure. Later output goes to `log`.
+    """
+    failed, succeeded = os.pipe()
+    if os.fork():
+        os.close(succeeded)
+        os._exit(0 if os.read(failed, 1) else 1)
+    os.setsid()
+    yield
+    sys.stdout.flush()
+    with open(os.devnull, "rb") as nothing, open(log, "ab") as output:
+        for file, descriptor in ((nothing, 0), (output, 1), (output, 2)):
+            os.dup2(file.fileno(), descriptor)
+    os.write(succeeded, b".")
 
 
 def run_together(command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> int:

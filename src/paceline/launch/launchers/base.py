@@ -1,0 +1,74 @@
+"""What a launcher has to say. Its one job is to start an agent on each host; the rest is shared."""
+
+import contextlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from paceline.config.launch import LaunchOptions
+from paceline.launch.callback import TICKET_VARIABLE
+from paceline.launch.hosts import Host
+from paceline.launch.job import Job
+
+
+@dataclass(frozen=True)
+class Start:
+    """A command that starts the agents of `hosts`."""
+
+    command: list[str]
+    hosts: Sequence[Host]
+    piped: bool = False
+    """The one agent talks over the command's standard input and output. Otherwise agents call back."""
+    script: str = ""
+    """What to write to the command's standard input first."""
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+class Launcher:
+    queue_options: ClassVar[tuple[str, ...]] = ()
+    """The fields of QueueOptions that it acts on, outside an allocation."""
+    start_timeout_s: ClassVar[float] = 45
+    quiet: ClassVar[bool] = True
+    """Its commands print only what is worth showing."""
+
+    def allocation(self, environ: Mapping[str, str]) -> list[Host] | None:
+        """The hosts of the surrounding job, if this process runs inside one of this launcher's."""
+        return None
+
+    def starts(self, job: Job) -> list[Start]:
+        """The commands for `job.busy_hosts()`. Runs none of them."""
+        raise NotImplementedError
+
+    def deliver(self, job: Job, ticket: str, cleanup: contextlib.ExitStack) -> dict[str, str]:
+        """Put the ticket where agents that call back will find it. Returns variables for the commands."""
+        return {TICKET_VARIABLE: ticket}
+
+    def overhear(self, line: str, cleanup: contextlib.ExitStack) -> None:
+        """See a line that one of the commands has printed."""
+
+
+class BatchLauncher(Launcher):
+    """A launcher with a queue, to which a job goes from outside an allocation."""
+
+    queue_options: ClassVar[tuple[str, ...]] = (
+        "queue",
+        "walltime",
+        "gpus_per_node",
+        "cores_per_node",
+        "scheduler_option",
+    )
+    directive: ClassVar[str]
+    submit_command: ClassVar[tuple[str, ...]]
+    cancel_command: ClassVar[str]
+
+    def requests(self, options: LaunchOptions, nodes: int, log: str) -> list[str]:
+        """The batch script's options. `log` is a plain file name, in the folder of submission."""
+        raise NotImplementedError
+
+    def has_ended(self, job_id: str) -> bool:
+        """Whether the queue is sure that the job is over. A scheduler that doesn't answer is not."""
+        raise NotImplementedError
+
+
+def clock(seconds: int) -> str:
+    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"

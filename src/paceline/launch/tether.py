@@ -1,0 +1,112 @@
+"""Cleaning up after the launcher, however it ends."""
+
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paceline.errors import InputError
+from paceline.launch.machine import GPU_VARIABLE
+
+ASK_TIMEOUT_S = 120
+
+
+class Tether:
+    """A shell that runs a command on `pull()` or when this process dies, unless it was released."""
+
+    def __init__(self, *commands: Sequence[str]) -> None:
+        cleanup = "; ".join(map(shlex.join, commands))
+        self._shell = subprocess.Popen(
+            ["sh", "-c", f"trap '' HUP INT TERM TTIN TTOU; read _ || {{ {cleanup}; }}"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            process_group=0,
+        )
+        self.group = self._shell.pid
+
+    def pull(self) -> None:
+        self._end(b"")
+
+    def release(self) -> None:
+        self._end(b"\n")
+
+    def _end(self, line: bytes) -> None:
+        if self._shell.returncode is None:
+            self._shell.communicate(line)
+
+
+class Helpers:
+    """The launcher's own children, such as ssh and rsync, which end with it and never see its Ctrl-C."""
+
+    def __enter__(self) -> "Helpers":
+        self._tether = (
+            None if sys.platform == "win32" else Tether(["kill", "-TERM", "0"], ["kill", "-CONT", "0"])
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._tether:
+            self._tether.pull()
+
+    def start(
+        self, command: Sequence[str], extra: Mapping[str, str] = {}, **pipes: Any
+    ) -> subprocess.Popen[bytes]:
+        group = self._tether.group if self._tether else None
+        try:
+            return subprocess.Popen(
+                command, env=outgoing_environment() | dict(extra), process_group=group, **pipes
+            )
+        except OSError as error:
+            raise cannot_run(command, error) from None
+
+    def run(
+        self,
+        command: Sequence[str],
+        text: bytes,
+        extra: Mapping[str, str] = {},
+        timeout_s: float | None = None,
+    ) -> tuple[int, str]:
+        """Feed `text` to the command. Returns its exit status and all that it printed."""
+        process = self.start(
+            command, extra, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        )
+        try:
+            said = process.communicate(text, timeout_s)[0].decode(errors="replace").strip()
+        except subprocess.TimeoutExpired:
+            process.terminate()
+            return 1, f"no answer within {timeout_s:g} s"
+        return process.returncode, said
+
+
+def outgoing_environment() -> dict[str, str]:
+    """For programs such as srun and mpirun, which copy their environment to other hosts."""
+    return {name: value for name, value in os.environ.items() if name != GPU_VARIABLE}
+
+
+def cannot_run(command: Sequence[str], error: OSError) -> InputError:
+    return InputError(
+        f"can't run {command[0]}: {error.strerror}. Is it installed on this machine, and on PATH?"
+    )
+
+
+def ask(command: Sequence[str], cwd: str | None = None, text: str = "") -> subprocess.CompletedProcess[str]:
+    """Run one of a scheduler's short commands. A Ctrl-C doesn't cut it off halfway."""
+    try:
+        return subprocess.run(
+            command,
+            input=text,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            cwd=cwd,
+            env=outgoing_environment(),
+            start_new_session=True,
+            timeout=ASK_TIMEOUT_S,
+        )
+    except OSError as error:
+        raise cannot_run(command, error) from None
+    except subprocess.TimeoutExpired:
+        return subprocess.CompletedProcess(command, 1, "", f"no answer within {ASK_TIMEOUT_S} s")
