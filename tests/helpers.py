@@ -97,13 +97,13 @@ class Result:
 class Job:
     """A running command, whose descendants can be found by a mark in their environment."""
 
-    def __init__(self, command, env=None, cwd=None):
+    def __init__(self, command, env=None, cwd=None, stdin=None):
         self.mark = uuid.uuid4().hex
         # Tests share two cores, where idle OpenMP threads would spin against each other.
         ours = {"PACELINE_TEST_MARK": self.mark, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         environment = {k: str(v) for k, v in (os.environ | ours | (env or {})).items() if v is not None}
         self.process = subprocess.Popen(
-            list(map(str, command)), env=environment, cwd=cwd, stdout=-1, stderr=-1, text=True
+            list(map(str, command)), env=environment, cwd=cwd, stdin=stdin, stdout=-1, stderr=-1, text=True
         )
 
     def finish(self, seconds=240):

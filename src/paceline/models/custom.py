@@ -41,7 +41,7 @@ class CustomNetwork:
             raise InputError(
                 f"--network {self.name} returned {type(net).__name__}. Make it return a torch.nn.Module."
             )
-        advice = "Change the network or --image-shape. Batches are channels-last: use reshape, not view."
+        advice = "Change the network or --image-shape."
         # Evaluation goes first, and the initializer last, because lazy layers get their tensors here.
         for training in False, True:
             probe(self.name, net, spec, training=training, advice=advice)

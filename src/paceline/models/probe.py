@@ -17,7 +17,7 @@ def probe(name: str, net: nn.Module, spec: Spec, *, training: bool, advice: str)
     """Raise InputError unless `net` gives logits. Its buffers and modes and torch's generator are kept."""
     # Batch norm can't train on a single value per channel.
     count = 2 if training else 1
-    images = torch.zeros(count, *spec.image_shape).contiguous(memory_format=torch.channels_last)
+    images = torch.zeros(count, *spec.image_shape)
     mode = "training" if training else "evaluation"
     try:
         output = _forward_without_trace(net, images, training)

@@ -28,7 +28,8 @@ class Model(nn.Module):
     ) -> None:
         super().__init__()
         self.net = net
-        self._call = torch.compile(net.__call__, dynamic=False) if compiled else net.__call__
+        # The bound method keeps the compiled wrapper from being registered as a second copy of the network.
+        self._call = (torch.compile(net, dynamic=False) if compiled else net).__call__
         self._dtype = dtype
         self._on_forward, self._on_backward = on_forward, on_backward
 
