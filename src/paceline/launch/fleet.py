@@ -19,13 +19,14 @@ from paceline.launch.callback import Port, new_key
 from paceline.launch.hosts import Host
 from paceline.launch.job import Job
 from paceline.launch.launchers.base import Launcher, Start
-from paceline.launch.launchers.ssh import TOO_BUSY, explain
+from paceline.launch.launchers.ssh import explain, was_too_busy
 from paceline.launch.link import GREETING, Link, Message
 from paceline.launch.output import emit
-from paceline.launch.tether import Helpers
+from paceline.launch.tether import Helpers, allow_open_files
 
 TICK_S = 0.25
 LOGIN_ATTEMPTS = 8
+FILES_PER_HOST = 6
 # After one host has failed to start, how long to wait for others that fail too.
 GATHER_S = 1.0
 FAREWELL_S = 3.0
@@ -82,6 +83,7 @@ class Fleet:
         self._closing = threading.Event()
 
     def __enter__(self) -> "Fleet":
+        allow_open_files(FILES_PER_HOST * len(self.agents) + 256)
         self._helpers = self._cleanup.enter_context(Helpers())
         return self
 
@@ -193,7 +195,7 @@ class Fleet:
                 reason = str(error)
                 break
             reason = f"could not start ({start.command[0]} exited with status {status}){explain(said)}"
-            if not start.piped or not TOO_BUSY.search(reason) or self._closing.wait(0.25 * (attempt + 1)):
+            if not start.piped or not was_too_busy(reason) or self._closing.wait(0.25 * (attempt + 1)):
                 break
         for agent in agents:
             # The loss of an agent that has a link is noticed there, after its last messages.

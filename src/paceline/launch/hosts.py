@@ -1,11 +1,12 @@
 """Host lists as people and schedulers write them."""
 
+import collections
 import dataclasses
 import ipaddress
 import os
 import re
 import socket
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from paceline.errors import InputError
@@ -14,6 +15,7 @@ from paceline.launch.nodelist import check_count, expand_hosts
 
 MAX_HOSTFILE_BYTES = 16 << 20
 MAX_LINE_CHARACTERS = 1 << 16
+MAX_MENTIONS_PER_HOST = 16
 # No leading dash and nothing that a shell reads, so a name can't become an option or code.
 NAME = r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}"
 LOGIN = re.compile(rf"(?:(?P<user>{NAME}(?:@{NAME})?)@)?(?P<name>{NAME})(?::(?P<port>[0-9]{{1,5}}))?")
@@ -63,8 +65,8 @@ def parse_line(line: str) -> list[Host]:
     if not words:
         return []
     names, *settings = words
-    if len(settings) in (2, 3) and COUNT.fullmatch(settings[0]) and "=" not in settings[1]:
-        # Grid Engine: host, slots, queue and processor range.
+    if re.fullmatch(rf"{COUNT.pattern} [\w.-]+(@\S+|(@\S+)? [^\s=]+)", " ".join(settings)):
+        # Grid Engine: after the host come its slots, queue and processor range.
         settings = [f"slots={settings[0]}"]
     slots, gpus = 1, None
     for setting in settings:
@@ -82,20 +84,24 @@ def parse_line(line: str) -> list[Host]:
     return [dataclasses.replace(parse_login(name), slots=slots, gpus=gpus) for name in expand_hosts(names)]
 
 
-def parse_lines(lines: Iterable[str], source: str) -> list[Host]:
+def parse_lines(lines: Sequence[str], source: str) -> list[Host]:
     """The distinct hosts in order of appearance. A host on several lines has the sum of their slots."""
     hosts: dict[str, Host] = {}
-    for number, line in enumerate(lines, 1):
+    mentions = 0
+    # A node file repeats each line once per core.
+    for line, repeats in collections.Counter(lines).items():
         try:
             for host in parse_line(line):
-                if known := hosts.get(host.login.lower()):
-                    if known.gpus != host.gpus:
-                        raise InputError(f"{host.name} has other gpus= on an earlier line")
-                    host = dataclasses.replace(known, slots=known.slots + host.slots)
-                hosts[host.login.lower()] = host
-            check_count(len(hosts))
+                known = hosts.get(host.login.lower(), dataclasses.replace(host, slots=0))
+                if known.gpus != host.gpus:
+                    raise InputError(f"{host.name} has other gpus= on an earlier line")
+                hosts[host.login.lower()] = dataclasses.replace(
+                    known, slots=known.slots + repeats * host.slots
+                )
+                mentions += 1
+            check_count(max(len(hosts), mentions // MAX_MENTIONS_PER_HOST))
         except InputError as error:
-            raise InputError(f"{source}, line {number}: {error}") from None
+            raise InputError(f"{source}, line {lines.index(line) + 1}: {error}") from None
     if not hosts:
         raise InputError(f"{source} names no host")
     return list(hosts.values())

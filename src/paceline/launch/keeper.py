@@ -22,6 +22,8 @@ POLL_S = 0.01
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
+ordered = threading.Event()
+
 
 def adopt_orphans() -> Callable[[], object] | None:
     """Keep even daemonised descendants below this process. Returns what ties a child's life to it."""
@@ -63,15 +65,17 @@ def has_children() -> bool:
     return True
 
 
-def keep_posix(child: subprocess.Popen[bytes], order: Callable[[], int]) -> int:
-    ordered = threading.Event()
+def await_order() -> int:
+    signum = (sys.stdin.buffer.read(1) or [signal.SIGTERM])[0]
+    ordered.set()
+    return signum
 
+
+def keep_posix(child: subprocess.Popen[bytes]) -> int:
     def obey() -> None:
-        signum = order()
-        ordered.set()
-        send(0, signum)
+        send(0, await_order())
         time.sleep(GRACE_S)
-        for pid in descendants() or [0]:
+        for pid in descendants() or [child.pid]:
             send(pid, signal.SIGKILL)
 
     threading.Thread(target=obey, daemon=True).start()
@@ -88,14 +92,12 @@ def keep_posix(child: subprocess.Popen[bytes], order: Callable[[], int]) -> int:
             for pid in descendants():
                 send(pid, signal.SIGKILL)
         time.sleep(POLL_S)
-    if ordered.is_set() and sys.platform != "linux":
-        send(0, signal.SIGKILL)
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def keep_windows(child: subprocess.Popen[bytes], order: Callable[[], int]) -> int:
+def keep_windows(child: subprocess.Popen[bytes]) -> int:
     def obey() -> None:
-        order()
+        await_order()
         subprocess.run(["taskkill", "/T", "/F", "/PID", str(child.pid)], capture_output=True)
 
     threading.Thread(target=obey, daemon=True).start()
@@ -133,8 +135,7 @@ def main() -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"):
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda *_: None)
-    owner = sys.stdin.buffer
-    line = owner.readline()
+    line = sys.stdin.buffer.readline()
     if not line.endswith(b"\n"):
         return
     command, environment, secrets = json.loads(line)
@@ -149,8 +150,10 @@ def main() -> None:
         except OSError as error:
             print(f"can't run '{command[0]}': {error.strerror}: {error.filename}", file=sys.stderr)
             sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-        keep = keep_windows if sys.platform == "win32" else keep_posix
-        returncode = keep(child, lambda: (owner.read(1) or [signal.SIGTERM])[0])
+        returncode = keep_windows(child) if sys.platform == "win32" else keep_posix(child)
+    if ordered.is_set() and sys.platform not in ("linux", "win32"):
+        # Where descendants can't be listed, the group stands for them, and this process is in it.
+        send(0, signal.SIGKILL)
     exit_as(returncode)
 
 

@@ -12,7 +12,7 @@ from paceline.errors import InputError, PacelineError
 from paceline.launch.bootstrap import remote_path
 from paceline.launch.hosts import Host
 from paceline.launch.job import Job
-from paceline.launch.launchers.ssh import NO_PROMPTS, TOO_BUSY, explain, ssh_client
+from paceline.launch.launchers.ssh import NO_PROMPTS, Ssh, explain, ssh_client, was_too_busy
 from paceline.launch.output import notice
 from paceline.launch.tether import Helpers
 
@@ -41,14 +41,10 @@ class Selection:
     left_out: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
-        amount, unit = next(
-            (self.size / 1000**p, u)
-            for p, u in ((3, "GB"), (2, "MB"), (1, "kB"))
-            if self.size >= 1000**p or p == 1
-        )
+        amount = f"{self.size / 1e6:,.1f} MB" if self.size >= 1e6 else f"{self.size / 1e3:.1f} kB"
         names = ", ".join(sorted(self.left_out)[:8]) + (", ..." if len(self.left_out) > 8 else "")
         skipped = f"; left out, unless --sync-include names them: {names}" if names else ""
-        return f"{self.files} files, {amount:.1f} {unit}{skipped}"
+        return f"{self.files} files, {amount}{skipped}"
 
 
 def matches(path: str, patterns: Sequence[str]) -> bool:
@@ -77,26 +73,30 @@ def select(job: Job) -> Selection:
     options, chosen = job.options, Selection()
     # The destination may be inside the folder, and would then be copied into itself on every launch.
     own = [os.path.relpath(os.path.realpath(path)) for path in (destination_here(job), job.log_path())]
-    folders = [""]
-    for folder in folders:
-        with os.scandir(folder or ".") as entries:
-            for entry in entries:
-                path = os.path.join(folder, entry.name)
-                if path in own or entry.name in CACHES or matches(path, options.sync_exclude):
-                    continue
-                if not matches(path, options.sync_include) and left_out_by_default(path, entry):
-                    chosen.left_out.append(path)
-                    continue
-                chosen.paths.append(path)
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(path)
+    # Each with whether it was asked for (True), is left out but for what was asked for (False), or neither.
+    folders: list[tuple[str, bool | None]] = [("", None)]
+    for folder, verdict in folders:
+        for entry in list(os.scandir(folder or ".")):
+            path, is_folder = os.path.join(folder, entry.name), entry.is_dir(follow_symlinks=False)
+            if path in own or entry.name in CACHES or matches(path, options.sync_exclude):
+                continue
+            asked = verdict or matches(path, options.sync_include)
+            if not asked and (verdict is False or left_out_by_default(path, entry)):
+                if is_folder and any(
+                    os.path.normpath(p).startswith(path + "/") for p in options.sync_include
+                ):
+                    folders.append((path, False))
                 else:
-                    chosen.files += 1
-                    chosen.size += entry.stat(follow_symlinks=False).st_size
-                if chosen.files > MAX_FILES:
-                    raise InputError(
-                        f"the folder has over {MAX_FILES} files, the limit for --sync-dst-dir: use --sync-exclude"
-                    )
+                    chosen.left_out.append(path)
+                continue
+            chosen.paths.append(path)
+            if is_folder:
+                folders.append((path, asked or None))
+            else:
+                chosen.files += 1
+                chosen.size += entry.stat(follow_symlinks=False).st_size
+        if chosen.files > MAX_FILES:
+            raise InputError(f"--sync-dst-dir copies at most {MAX_FILES} files: use --sync-exclude")
     return chosen
 
 
@@ -115,6 +115,7 @@ def rsync_command(job: Job, host: Host) -> list[str]:
     return [
         *command,
         "--compress",
+        f"--timeout={round(job.options.start_timeout or Ssh.start_timeout_s)}",
         client,
         f"--rsync-path=mkdir -p {folder} && cd {folder} && rsync",
         "./",
@@ -149,7 +150,7 @@ def sync_folder(job: Job) -> None:
     with ThreadPoolExecutor(MAX_AT_ONCE) as pool, Helpers() as helpers:
         results = list(pool.map(copy, hosts))
         for host, (status, said) in zip(hosts, results, strict=True):
-            if status in RACED or (status and TOO_BUSY.search(said)):
+            if status in RACED or (status and was_too_busy(said)):
                 status, said = copy(host)
             if status:
                 raise PacelineError(f"{host.login}: could not copy the folder{explain(said.splitlines())}")

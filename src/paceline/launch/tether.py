@@ -14,12 +14,13 @@ ASK_TIMEOUT_S = 120
 
 
 class Tether:
-    """A shell that runs a command on `pull()` or when this process dies, unless it was released."""
+    """A shell that runs commands on `pull()`, or `delay_s` after this process dies, unless it was released."""
 
-    def __init__(self, *commands: Sequence[str]) -> None:
+    def __init__(self, *commands: Sequence[str], delay_s: int = 0) -> None:
         cleanup = "; ".join(map(shlex.join, commands))
+        script = f'read order || sleep {delay_s}; [ "$order" = release ] || {{ {cleanup}; }}'
         self._shell = subprocess.Popen(
-            ["sh", "-c", f"trap '' HUP INT TERM TTIN TTOU; read _ || {{ {cleanup}; }}"],
+            ["sh", "-c", f"trap '' HUP INT TERM TTIN TTOU; {script}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -28,23 +29,24 @@ class Tether:
         self.group = self._shell.pid
 
     def pull(self) -> None:
-        self._end(b"")
+        self._end(b"pull\n")
 
     def release(self) -> None:
-        self._end(b"\n")
+        self._end(b"release\n")
 
-    def _end(self, line: bytes) -> None:
+    def _end(self, order: bytes) -> None:
         if self._shell.returncode is None:
-            self._shell.communicate(line)
+            self._shell.communicate(order)
 
 
 class Helpers:
     """The launcher's own children, such as ssh and rsync, which end with it and never see its Ctrl-C."""
 
     def __enter__(self) -> "Helpers":
-        self._tether = (
-            None if sys.platform == "win32" else Tether(["kill", "-TERM", "0"], ["kill", "-CONT", "0"])
-        )
+        self._tether = None
+        if sys.platform != "win32":
+            # The delay lets agents clean up before srun or mpirun kills them outright.
+            self._tether = Tether(["kill", "-TERM", "0"], ["kill", "-CONT", "0"], delay_s=1)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -79,6 +81,16 @@ class Helpers:
             process.terminate()
             return 1, f"no answer within {timeout_s:g} s"
         return process.returncode, said
+
+
+def allow_open_files(count: int) -> None:
+    """The usual limit of 1024 is used up by the pipes to a few hundred hosts."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
 
 
 def outgoing_environment() -> dict[str, str]:

@@ -12,7 +12,7 @@ from paceline.config.launch import LaunchOptions
 from paceline.errors import InputError
 from paceline.launch.bootstrap import agent_script
 from paceline.launch.callback import TICKET_VARIABLE
-from paceline.launch.hosts import Host, parse_line, read_hostfile, read_lines
+from paceline.launch.hosts import Host, read_hostfile, read_lines
 from paceline.launch.job import Job, write_private
 from paceline.launch.launchers.base import BatchLauncher, Start, clock
 from paceline.launch.launchers.ssh import start_in_allocation
@@ -45,7 +45,7 @@ class Pbs(BatchLauncher):
         if not shutil.which("pbsdsh") or job.options.sync_dst_dir:
             return [start_in_allocation(job, host) for host in job.busy_hosts()]
         # Its -n counts the lines of the node file, which has one per core or per MPI rank.
-        names = [host.name for line in read_lines(os.environ["PBS_NODEFILE"]) for host in parse_line(line)]
+        names = [line.strip() for line in read_lines(os.environ["PBS_NODEFILE"]) if line.strip()]
         fetch = (
             f"{TICKET_VARIABLE}=$(cat {shlex.quote(str(ticket_path(job)))}) || exit; export {TICKET_VARIABLE}"
         )

@@ -23,6 +23,7 @@ class Slurm(BatchLauncher):
         hosts = job.busy_hosts()
         command = [
             "srun",
+            "--quiet",
             f"--nodes={len(hosts)}",
             f"--ntasks={len(hosts)}",
             "--ntasks-per-node=1",

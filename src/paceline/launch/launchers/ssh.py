@@ -13,8 +13,6 @@ from paceline.launch.launchers.local import start_here
 
 # BatchMode doesn't reach the ssh that ProxyJump starts, which would ask on the terminal.
 NO_PROMPTS = {"SSH_ASKPASS_REQUIRE": "force", "SSH_ASKPASS": "false"}
-# How an sshd, typically a jump host's, turns away logins when too many arrive at once.
-TOO_BUSY = re.compile(r"(kex|ssh)_exchange_identification")
 CONNECT_TIMEOUT_S = 30
 ADVICE = {
     "Permission denied|Too many authentication": "Paceline never types a password: add a key with ssh-copy-id,"
@@ -34,6 +32,12 @@ def explain(said: Iterable[str]) -> str:
     """The last lines of a command that failed to reach a host, and the fix if known, each after a break."""
     text = "".join(f"\n  {line}" for line in list(said)[-15:])
     return text + next((f"\n{fix}" for symptom, fix in ADVICE.items() if re.search(symptom, text)), "")
+
+
+def was_too_busy(said: str) -> bool:
+    """Whether an sshd, typically a jump host's, turned the login away because too many came at once."""
+    other_cause = any(re.search(symptom, said) for symptom in (*ADVICE, "open failed"))
+    return "_exchange_identification" in said and not other_cause
 
 
 def user_options(options: HostOptions, host: Host) -> list[str]:

@@ -19,6 +19,7 @@ JAR = "share/hadoop/yarn/hadoop-yarn-applications-distributedshell*.jar"
 CLIENT = "org.apache.hadoop.yarn.applications.distributedshell.Client"
 # DistributedShell's own defaults are 10 MB and 10 minutes.
 CONTAINER_MEMORY_MB = 8192
+MASTER_MEMORY_MB = 512
 # The time limit is a 32-bit count of milliseconds, and older releases have no value for 'none'.
 MAX_WALLTIME_S = (2**31 - 1) // 1000
 
@@ -57,6 +58,7 @@ class Yarn(Launcher):
         encoded = base64.b64encode(f"{fetch}\n{agent_script(job, '@any')}\n".encode(errors="surrogateescape"))
         settings = {
             "-appname": "paceline",
+            "-master_memory": MASTER_MEMORY_MB,
             "-num_containers": len(hosts),
             "-container_memory": CONTAINER_MEMORY_MB,
             "-container_vcores": options.cores_per_node,
