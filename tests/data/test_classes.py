@@ -2,7 +2,7 @@ import pytest
 from helpers import make_folders, make_rec
 
 from paceline.data.classes import unify_classes
-from paceline.data.source import open_source
+from paceline.data.formats import open_source
 from paceline.errors import InputError
 
 

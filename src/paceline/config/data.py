@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from paceline.config.options import PATH, SWITCH, Kind, Settings, comma_list, integer, number, option
+from paceline.config.options import PATH, SWITCH, Kind, Settings, choice, comma_list, integer, number, option
 
 MAX_SIDE = 8192
 MAX_CLASSES = 5_000_000
@@ -20,13 +20,40 @@ def _image_shape(text: str) -> tuple[int, ...]:
 class DataOptions(Settings):
     """Data."""
 
-    data_train: str = option("", PATH, "A .rec file, or a folder with a subfolder per class.", per_host=True)
+    data_train: str = option(
+        "",
+        PATH,
+        "A folder with a subfolder per class, or .rec, .tar or .parquet files: one, a comma list or a quoted pattern.",
+        per_host=True,
+    )
+    train_labels: str = option(
+        "",
+        PATH,
+        "A .lst, CSV or TSV file with the class of each image in the training folder.",
+        per_host=True,
+    )
     data_train_idx: str = option(
         "", PATH, "The training .rec file's index.", auto="the .idx beside it, if any", per_host=True
     )
     data_val: str = option("", PATH, "Validation images, scored after every epoch.", per_host=True)
     data_val_idx: str = option(
         "", PATH, "The validation .rec file's index.", auto="the .idx beside it, if any", per_host=True
+    )
+    val_labels: str = option("", PATH, "The label file of the validation folder.", per_host=True)
+    val_split: float = option(
+        0.0, number(0, 0.9), "Validate on about this share of each class, held out from the training images."
+    )
+    dataset: str = option(
+        "",
+        choice("cifar10", "cifar100", "mnist", "fashion-mnist"),
+        "A well-known set, instead of --data-train.",
+    )
+    data_dir: str = option(
+        "",
+        PATH,
+        "Where --dataset's files are, or are downloaded to.",
+        auto="in ~/.cache/paceline",
+        per_host=True,
     )
     classes: str = option("", PATH, "A text file of class names, one per line, label 0 first.", per_host=True)
     image_shape: tuple[int, int, int] = option(
@@ -48,7 +75,27 @@ class DataOptions(Settings):
     data_nthreads: int = option(
         0, integer(1, 1024), "Decoding threads per worker.", auto="one per core", per_host=True
     )
-    test_io: bool = option(False, SWITCH, "Read one epoch and report the speed, without training.")
+    cache: str = option(
+        "auto",
+        choice("auto", "off", "ram", "disk"),
+        "Where to keep decoded images during the run. auto keeps them if they fit. It never changes a pixel.",
+        per_host=True,
+    )
+    cache_dir: str = option(
+        "", PATH, "A folder on a fast local disk for the cache.", auto="in ~/.cache/paceline", per_host=True
+    )
+    cache_size: int = option(
+        0, integer(0, MAX_SIDE), "Train on copies shrunk to this short side, made on first use; 0 doesn't."
+    )
+    cache_format: str = option(
+        "raw",
+        choice("raw", "jpeg"),
+        "How the shrunk copies are held.",
+        auto="raw if that takes up to 8 GiB, else jpeg",
+    )
+    test_io: bool = option(
+        False, SWITCH, "Read one epoch, or --num-epochs if given, and report the speed without training."
+    )
     benchmark: bool = option(False, SWITCH, "Train on one random batch, with no reading or validation.")
 
 

@@ -7,6 +7,7 @@ from paceline.errors import InputError
 
 OTHER_CROPS = ("random_crop", "min_crop_size", "max_crop_size", "min_random_scale", "max_random_scale")
 AREAS = ("min_random_area", "max_random_area")
+BUILTIN_DEFAULTS = ("rgb_mean", "rgb_std", "pad_size", "fill_value", "random_mirror")
 
 
 def asks_for_other_crop(config: AugmentOptions) -> bool:
@@ -14,14 +15,34 @@ def asks_for_other_crop(config: AugmentOptions) -> bool:
 
 
 DATA_FOLLOWS = {
-    "data_train": ("data_train_idx", "num_examples", "num_classes"),
-    "data_val": ("data_val_idx",),
+    "data_train": ("data_train_idx", "train_labels", "num_examples", "num_classes", "cache_format"),
+    "train_labels": ("num_examples", "num_classes"),
+    "data_val": ("data_val_idx", "val_labels"),
+    "dataset": ("num_examples", "num_classes", "image_shape", "resize", "val_resize", *BUILTIN_DEFAULTS),
+    "val_split": ("num_examples",),
+    "cache_size": ("cache_format",),
     "image_shape": ("resize", "val_resize"),
     "random_resized_crop": ("min_random_aspect_ratio", "max_random_aspect_ratio", "val_resize", *OTHER_CROPS),
 }
 DATA_MOOT = (
-    Moot(("data_train_idx",), ("data_train",), lambda c: not c.data_train, "without --data-train"),
-    Moot(("data_val_idx",), ("data_val",), lambda c: not c.data_val, "without --data-val"),
+    Moot(("dataset",), ("data_train",), lambda c: bool(c.data_train), "beside --data-train"),
+    Moot(("data_dir",), ("dataset", "data_train"), lambda c: not c.dataset, "without --dataset"),
+    Moot(("val_split",), ("data_val",), lambda c: bool(c.data_val), "beside --data-val"),
+    Moot(
+        ("cache", "cache_dir", "cache_size", "cache_format"),
+        ("benchmark",),
+        lambda c: c.benchmark,
+        "with --benchmark, which reads no images",
+    ),
+    Moot(("cache_format",), ("cache_size",), lambda c: not c.cache_size, "without --cache-size"),
+    Moot(("cache_dir",), ("cache",), lambda c: c.cache in ("off", "ram"), "unless --cache is auto or disk"),
+    Moot(
+        ("data_train_idx", "train_labels"),
+        ("data_train",),
+        lambda c: not c.data_train,
+        "without --data-train",
+    ),
+    Moot(("data_val_idx", "val_labels"), ("data_val",), lambda c: not c.data_val, "without --data-val"),
     Moot(
         AREAS,
         ("random_resized_crop", *OTHER_CROPS),
@@ -32,7 +53,9 @@ DATA_MOOT = (
 
 
 def check_data(config: TrainConfig) -> None:
-    if not config.data_train and (config.test_io or not config.benchmark):
+    if not (config.data_train or config.dataset) and (
+        config.test_io or config.val_split or not config.benchmark
+    ):
         raise InputError(
             "give --data-train: a .rec file, or a folder with a subfolder per class. "
             "To try Paceline without data, run 'paceline demo'."

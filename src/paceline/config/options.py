@@ -71,6 +71,8 @@ def _switch(text: str) -> bool:
 
 
 SWITCH = Kind("0|1", _switch)
+# A switch that takes no value, so it can stand before a positional argument.
+FLAG = Kind("", _switch)
 NAME = Kind("NAME", str)
 PATH = Kind("PATH", os.path.expanduser)
 
@@ -84,10 +86,20 @@ class Option:
     auto: str = ""
     # Whether the workers of one job may differ in it.
     per_host: bool = False
+    # Whether it is required, and given by its place instead of a flag.
+    positional: bool = False
+    # Whether a list may also be typed as several words.
+    words: bool = False
 
 
 def option(default: Any, kind: Kind, help: str, **details: Any) -> Any:
     return dataclasses.field(default=default, metadata={"option": Option(kind, help, **details)})
+
+
+def same_as(config_class: type, name: str) -> Any:
+    """Another command's option, declared again."""
+    metadata = {"option": options_of(config_class)[name]}
+    return dataclasses.field(default=getattr(config_class, name), metadata=metadata)
 
 
 def options_of(config_class: type) -> dict[str, Option]:
@@ -131,23 +143,33 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See '{self.prog} --help'.")
 
 
+def _shape(name: str, spec: Option) -> dict[str, Any]:
+    if spec.kind is FLAG:
+        return {"action": "store_const", "const": "1"}
+    if spec.kind is SWITCH:
+        return {"metavar": spec.kind.metavar, "nargs": "?", "const": "1"}
+    return {
+        "metavar": name.upper() if spec.positional else spec.kind.metavar,
+        "nargs": "+" if spec.words else None,
+    }
+
+
 def parse_flags(config_class: type, argv: Sequence[str], command: str) -> dict[str, Any]:
     """The options that `argv` gives, and no others. Prints the help and exits if asked to."""
+    places = [name.upper() for name, spec in options_of(config_class).items() if spec.positional]
     parser = _Parser(
         prog=f"paceline {command}",
-        usage="%(prog)s [OPTIONS]",
+        usage=" ".join(["%(prog)s", *places, "[OPTIONS]"]),
         description=config_class.__doc__,
         argument_default=argparse.SUPPRESS,
     )
     for title, group in groups_of(config_class):
         section = parser.add_argument_group(title)
         for name, spec in options_of(group).items():
-            default = default_text(group, name)
+            default = "" if spec.kind is FLAG else default_text(group, name)
             words = f"{spec.help} Default: {default}." if default else spec.help
-            shape: dict[str, Any] = {"nargs": "?", "const": "1"} if spec.kind is SWITCH else {}
-            section.add_argument(
-                flag(name), *spec.aliases, metavar=spec.kind.metavar, help=words.replace("%", "%%"), **shape
-            )
+            names = [name] if spec.positional else [flag(name), *spec.aliases]
+            section.add_argument(*names, help=words.replace("%", "%%"), **_shape(name, spec))
     found, unknown = parser.parse_known_args(argv)
     if unknown:
         word = unknown[0].partition("=")[0]

@@ -9,7 +9,7 @@ import numpy as np
 from paceline.config.data import AugmentOptions
 from paceline.config.data_rules import asks_for_other_crop
 from paceline.data import colour
-from paceline.data.decode import MAX_PIXELS, Box, DamagedImage, Picture, resize_into
+from paceline.data.decode import MAX_PIXELS, BasePicture, Box, DamagedImage, resize_into
 from paceline.data.preprocess import Preprocessing, cover_scale
 
 CROP_TRIES = 10
@@ -39,7 +39,7 @@ class Augmentation:
         self._crops = options.random_resized_crop or asks_for_other_crop(options)
         self._recolours = colour.changes_colour(options)
 
-    def render(self, picture: Picture, out: np.ndarray, draws: Sequence[float]) -> None:
+    def render(self, picture: BasePicture, out: np.ndarray, draws: Sequence[float]) -> None:
         options = self._options
         if self._warps or options.pad_size or options.resize:
             canvas = self._canvas(picture, out.shape[2], draws)
@@ -54,7 +54,25 @@ class Augmentation:
         if self._recolours:
             colour.recolour(out, options, draws[COLOUR:])
 
-    def _canvas(self, picture: Picture, channels: int, draws: Sequence[float]) -> np.ndarray:
+    def only_shifts(self, height: int, width: int) -> bool:
+        """Whether every view of an image of this size is a window on it once padded, mirrored or not."""
+        options = self._options
+        if self._warps or self._recolours or options.random_resized_crop or options.max_crop_size > 0:
+            return False
+        if short_side := options.resize or (0 if self._crops else self._preprocessing.resize):
+            return (height, width, short_side) == (self._height, self._width, min(height, width))
+        return min(height - self._height, width - self._width) + 2 * options.pad_size >= 0
+
+    def shifts(self, height: int, width: int, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Where `only_shifts` holds: each window's top and left on the padded image, and whether it is mirrored."""
+        slack = np.array([height - self._height, width - self._width]) + 2 * self._options.pad_size
+        if self._options.random_crop:
+            corners = (draws[:, [TOP, LEFT]] * (slack + 1)).astype(np.int64)
+        else:
+            corners = np.tile(slack // 2, (len(draws), 1))
+        return corners[:, 0], corners[:, 1], (draws[:, MIRROR] < 0.5) & self._options.random_mirror
+
+    def _canvas(self, picture: BasePicture, channels: int, draws: Sequence[float]) -> np.ndarray:
         """The whole image, resized, warped and padded."""
         options = self._options
         short_side = options.resize or (0 if self._crops else self._preprocessing.resize)
@@ -106,12 +124,13 @@ class Augmentation:
         return Box((height - size[0]) // 2, (width - size[1]) // 2, *size)
 
     def _resized_crop_size(self, height: int, width: int, draws: Sequence[float]) -> tuple[int, int] | None:
-        options = self._options
+        least, most = self._options.min_random_area, self._options.max_random_area
+        low, high = self._ratios
         for at in range(TRIES, COLOUR, 3):
-            area = height * width * _between(options.min_random_area, options.max_random_area, draws[at])
-            ratio = _between(*self._ratios, draws[at + 1]) ** (-1 if draws[at + 2] < 0.5 else 1)
+            area = height * width * (least + (most - least) * draws[at])
+            ratio = low + (high - low) * draws[at + 1]
             # The ratio is the stretch that the resize causes, so it is relative to the input's own shape.
-            ratio *= self._width / self._height
+            ratio = (1 / ratio if draws[at + 2] < 0.5 else ratio) * self._width / self._height
             rows, columns = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
             if 0 < rows <= height and 0 < columns <= width:
                 return rows, columns

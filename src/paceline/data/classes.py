@@ -1,5 +1,6 @@
 """One class map for training and validation, matched by name."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from paceline.data.classlist import read_class_list
 from paceline.data.source import Source
 from paceline.errors import InputError, suggest
+
+TITLES = ("class", "classes", "class name", "label", "labels", "name", "names", "category")
 
 
 def unify_classes(sources: Sequence[Source], list_path: str, num_classes: int | None) -> list[str]:
@@ -28,14 +31,16 @@ def unify_classes(sources: Sequence[Source], list_path: str, num_classes: int | 
         origin = "--num-classes" if num_classes else train.path
 
     for source in sources:
-        _check_range(source, source.class_names or names, source.path if source.class_names else origin)
-        if source.class_names is not None:
+        if source.class_names is None:
+            _check_range(source, names, origin)
+        elif list(source.class_names) != names:
             source.labels = _renumber(source, source.class_names, names, origin)
     used = max(int(source.labels.max()) for source in sources) + 1
-    if list_path and numbered and used < len(names) and num_classes is None:
+    has_title = names[0].lower() in TITLES and not any(names[0] in (s.class_names or ()) for s in sources)
+    if list_path and (used < len(names) if numbered else has_title) and num_classes is None:
         # A title line would look like this, and would shift every name by one.
         raise InputError(
-            f"{list_path} has {len(names)} names, starting with '{names[0]}', but the labels end at {used - 1}. "
+            f"{list_path} has {len(names)} names, starting with '{names[0]}', which is more than the data has. "
             f"Remove any line that isn't a class, or confirm the list with --num-classes {len(names)}."
         )
     if num_classes is not None and num_classes < len(names):
@@ -52,17 +57,22 @@ def unify_classes(sources: Sequence[Source], list_path: str, num_classes: int | 
 
 
 def _check_range(source: Source, names: Sequence[str], origin: str) -> None:
-    index = int(source.labels.argmax())
-    label = int(source.labels[index])
-    if label >= len(names):
+    if (label := int(source.labels.max())) >= len(names):
+        index = int(source.labels.argmax())
         raise InputError(
             f"{source.describe(index)} has the label {label}, which is out of range: {origin} gives "
             f"{len(names)} classes, 0 to {len(names) - 1}. Correct the label, or allow for {label + 1} classes."
         )
 
 
+def label_by_name(names: Sequence[str]) -> dict[str, int]:
+    """ImageNet's lists have lines such as 'n01440764 tench', and its folders are named by the first word."""
+    synsets = {name[:9]: label for label, name in enumerate(names) if re.match(r"n\d{8}\s", name)}
+    return synsets | {name: label for label, name in enumerate(names)}
+
+
 def _renumber(source: Source, own: Sequence[str], names: Sequence[str], origin: str) -> np.ndarray:
-    number = {name: label for label, name in enumerate(names)}
+    number = label_by_name(names)
     labels = np.array([number.get(name, -1) for name in own], np.int32)[source.labels]
     if labels.min() < 0:
         name = own[source.labels[labels.argmin()]]

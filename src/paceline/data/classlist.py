@@ -1,5 +1,6 @@
 """Files of class names: one per line, label 0 first."""
 
+import os
 import unicodedata
 from collections import Counter
 
@@ -20,3 +21,18 @@ def read_class_list(path: str) -> list[str]:
     if times > 1:
         raise InputError(f"the class list {path} has '{name}' {times} times. Give each class its own name.")
     return names
+
+
+def list_beside(path: str) -> str:
+    """Where the class names of a .rec, .tar or .lst file are kept."""
+    return f"{os.path.splitext(path)[0]}.classes.txt"
+
+
+def names_beside(path: str) -> list[str] | None:
+    return read_class_list(list_beside(path)) if os.path.exists(list_beside(path)) else None
+
+
+def number_by_name(names: list[str]) -> tuple[list[str], list[int]]:
+    """The distinct names in sorted order, and each given name's place among them."""
+    number = {name: label for label, name in enumerate(sorted(set(names)))}
+    return list(number), [number[name] for name in names]

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from paceline.data.augment import DRAWS, Augmentation
-from paceline.data.decode import DamagedImage, Picture
+from paceline.data.decode import BasePicture, DamagedImage, reason_for
 from paceline.data.order import uniforms
 from paceline.data.preprocess import Preprocessing
 from paceline.data.source import Source
@@ -24,10 +24,14 @@ class Batch:
     # uint8 (count, height, width, channels), as made by the loader's `allocate`.
     images: Any
     labels: np.ndarray
+    indexes: np.ndarray
 
 
 class Loader:
-    """Leaves damaged images out of their batches, and notes them in `damaged` as {index: reason}."""
+    """Leaves damaged images out of their batches, and notes them in `damaged` as {index: reason}.
+
+    `pictures` stands in for `source.picture`, which is how a cache comes between the two.
+    """
 
     def __init__(
         self,
@@ -37,6 +41,7 @@ class Loader:
         allocate: Callable[[tuple[int, ...]], Any] = lambda shape: np.empty(shape, np.uint8),
         augmentation: Augmentation | None = None,
         seed: int = 0,
+        pictures: Callable[[int], BasePicture] | None = None,
     ) -> None:
         self.source = source
         self.damaged: dict[int, str] = {}
@@ -45,6 +50,7 @@ class Loader:
         self._allocate = allocate
         self._augmentation = augmentation
         self._seed = seed
+        self._picture = pictures or source.picture
 
     def load(self, batches: Iterable[np.ndarray], epoch: int = 0) -> Iterator[Batch]:
         channels, height, width = self._preprocessing.image_shape
@@ -53,7 +59,7 @@ class Loader:
         try:
             for indexes in batches:
                 images = self._allocate((len(indexes), height, width, channels))
-                pixels, step = np.asarray(images), max(MIN_TASK, -(-len(indexes) // self._threads))
+                pixels, step = np.asarray(images), max(MIN_TASK, -(-len(indexes) // (2 * self._threads - 1)))
                 tasks = [
                     pool.submit(self._decode, indexes[at : at + step], pixels[at : at + step], epoch)
                     for at in range(0, len(indexes), step)
@@ -71,13 +77,13 @@ class Loader:
         draws = uniforms(self._seed, epoch, indexes, DRAWS).tolist() if self._augmentation else []
         for row, index in enumerate(indexes.tolist()):
             try:
-                picture = Picture(self.source.read(index))
+                picture = self._picture(index)
                 if self._augmentation:
                     self._augmentation.render(picture, pixels[row], draws[row])
                 else:
                     self._preprocessing.render(picture, pixels[row])
             except (DamagedImage, OSError) as error:
-                damaged[index] = getattr(error, "strerror", None) or str(error)
+                damaged[index] = reason_for(error)
         return damaged
 
     def _collect(self, indexes: np.ndarray, images: Any, tasks: list[Future[dict[int, str]]]) -> Batch:
@@ -86,4 +92,4 @@ class Loader:
             self.damaged |= damaged
             keep = np.flatnonzero(~np.isin(indexes, list(damaged)))
             indexes, images = indexes[keep], images[keep]
-        return Batch(images, self.source.labels[indexes].astype(np.int64))
+        return Batch(images, self.source.labels[indexes].astype(np.int64), indexes)

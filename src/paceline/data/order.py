@@ -12,6 +12,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_BLOCK = 1 << 16
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -27,13 +28,29 @@ def _splitmix(key: int, counters: np.ndarray) -> np.ndarray:
     return x ^ (x >> np.uint64(31))
 
 
+def _permutation(key: int, count: int) -> np.ndarray:
+    # With each index in the low bits of its hash, one sort in place does it: 8 bytes a sample, not argsort's 32.
+    low = np.uint64((1 << count.bit_length()) - 1)
+    ranked = np.empty(count, "<u8")
+    for start in range(0, count, _BLOCK):
+        indexes = np.arange(start, min(start + _BLOCK, count), dtype=np.uint64)
+        ranked[start : start + _BLOCK] = _splitmix(key, indexes) & ~low | indexes
+    ranked.sort()
+    ranked &= low
+    return ranked.view("<i8")
+
+
 def epoch_order(seed: int, epoch: int, count: int, length: int) -> np.ndarray:
     """`length` indexes below `count`. None comes twice until all have come."""
     passes = [
-        np.argsort(_splitmix(derive_seed("order", seed, epoch, turn), np.arange(count))).astype(np.int32)
-        for turn in range(-(-length // count))
+        _permutation(derive_seed("order", seed, epoch, turn), count) for turn in range(-(-length // count))
     ]
-    return np.concatenate(passes)[:length]
+    return (passes[0] if len(passes) == 1 else np.concatenate(passes))[:length]
+
+
+def held_out(seed: int, keys: np.ndarray, share: float) -> np.ndarray:
+    """Which images go to validation. Each one's lot depends on its own key alone."""
+    return _splitmix(derive_seed("split", seed), keys) < np.uint64(share * 2**64)
 
 
 def uniforms(seed: int, epoch: int, indexes: np.ndarray, draws: int) -> np.ndarray:

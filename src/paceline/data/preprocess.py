@@ -1,13 +1,13 @@
 """How an image reaches a trained network. This is stored with the model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from paceline.data.decode import RESIZE_RULE, Box, Picture
+from paceline.data.decode import RESIZE_RULE, BasePicture, Box
 
 
-def cover_scale(picture: Picture, height: int, width: int, short_side: int) -> float:
+def cover_scale(picture: BasePicture, height: int, width: int, short_side: int) -> float:
     """The factor at which a picture covers the input, grown so that the input's short side is `short_side`."""
     return max(height / picture.height, width / picture.width) * short_side / min(height, width)
 
@@ -22,10 +22,14 @@ class Preprocessing:
     std: tuple[float, ...]
     resize_rule: str = RESIZE_RULE
 
-    def render(self, picture: Picture, out: np.ndarray) -> None:
+    def render(self, picture: BasePicture, out: np.ndarray) -> None:
         # Cropping first gives the same view and resizes only the pixels that are kept.
         _, height, width = self.image_shape
         scale = cover_scale(picture, height, width, self.resize)
         rows = min(picture.height, max(1, round(height / scale)))
         columns = min(picture.width, max(1, round(width / scale)))
         picture.render(Box((picture.height - rows) // 2, (picture.width - columns) // 2, rows, columns), out)
+
+    def unchanged(self, height: int, width: int) -> "Preprocessing":
+        """The rules that leave an image of this size as it is."""
+        return replace(self, image_shape=(self.image_shape[0], height, width), resize=min(height, width))

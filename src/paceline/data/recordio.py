@@ -4,19 +4,21 @@ A record is one or more parts: magic word, kind and length, data, padding to 4 b
 record wherever the magic word would occur in it. An image record starts with a 24-byte header.
 """
 
+import contextlib
 import os
 import struct
-import threading
-from array import array
+import warnings
+import zlib
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import BinaryIO
 
 import numpy as np
 
-from paceline.config.data import MAX_CLASSES
-from paceline.data.classlist import read_class_list
+from paceline.data import indexes
+from paceline.data.classlist import names_beside
+from paceline.data.shards import Shard, class_numbers
 from paceline.errors import InputError
-from paceline.files import read_text
 
 MAGIC = struct.pack("<I", 0xCED7230A)
 PART = struct.Struct("<4sI")
@@ -25,11 +27,22 @@ HEADER = struct.Struct("<IfQQ")
 WHOLE, FIRST, MIDDLE, LAST = range(4)
 LENGTH_BITS = 29
 LENGTH_MASK = (1 << LENGTH_BITS) - 1
+# An image's key is a checksum of its last bytes, which lie beside the next header and so cost no seek.
+KEY_BYTES = 1024
+# Large records take a seek each, and a network disk answers many seeks at once as quickly as one.
+WALKERS, LARGE_RECORD = 16, 16384
+_FOUND = np.dtype(
+    [("record", "i8"), ("start", "i8"), ("size", "i4"), ("label", "f4"), ("key", "u4"), ("is_image", "?")]
+)
+_AGAIN = "Copy or pack it again."
 
 
-def encode_record(key: int, label: float, image: bytes) -> bytes:
+def encode_record(key: int, label: float | Sequence[float], image: bytes) -> bytes:
     """An image record as it stands in a file."""
-    record = HEADER.pack(0, label, key, 0) + image
+    if isinstance(label, Sequence):
+        record = HEADER.pack(len(label), 0, key, 0) + struct.pack(f"<{len(label)}f", *label) + image
+    else:
+        record = HEADER.pack(0, label, key, 0) + image
     words = np.frombuffer(record, "<u4", len(record) // 4)
     cuts = (np.flatnonzero(words == int.from_bytes(MAGIC, "little")) * 4).tolist()
     kinds = [FIRST, *[MIDDLE] * (len(cuts) - 1), LAST] if cuts else [WHOLE]
@@ -51,120 +64,115 @@ def join_parts(stored: bytes) -> bytes:
     return MAGIC.join(parts)
 
 
-def _walk(file: BinaryIO, path: str) -> Iterator[tuple[int, int, int, bytes]]:
-    """Each record's start and end in the file, its length, and enough of its start to hold a label."""
-    size = os.fstat(file.fileno()).st_size
-    at = start = 0
-    while at < size:
+def _image_in_parts(stored: bytes) -> bytes:
+    record = join_parts(stored)
+    return record[HEADER.size + 4 * int.from_bytes(record[:4], "little") :]
+
+
+def _records(file: BinaryIO, path: str, start: int, end: int) -> Iterator[tuple[int, int, int, bytes, bool]]:
+    """Each record's start and end, its length, its head, and whether it is in one part."""
+    at = start
+    while at < end:
         file.seek(at)
         head = file.read(PART.size + HEADER.size + 4)
         if not MAGIC.startswith(head[:4]):
             if at == 0:
                 raise InputError(
-                    f"{path} is not a RecordIO file. Give a .rec file, or a folder with a subfolder per class."
+                    f"{path} is not a RecordIO file. Give a .rec, .tar or .parquet file, or a folder with a "
+                    "subfolder per class."
                 )
-            raise InputError(f"{path} is damaged: no record starts at byte {at:,}. Copy or pack it again.")
+            raise InputError(f"{path} is damaged: no record starts at byte {at:,}. {_AGAIN}")
         kind, length = divmod(int.from_bytes(head[4:8], "little"), 1 << LENGTH_BITS)
-        if at + PART.size + length > size:
+        if at + PART.size + length > end:
             break
-        if kind > LAST or (kind in (WHOLE, FIRST)) != (at == start):
-            raise InputError(
-                f"{path} is damaged: a part at byte {at:,} is out of turn. Copy or pack it again."
-            )
+        if kind > LAST or (kind in (WHOLE, FIRST)) != (at == start) or at - start > LENGTH_MASK:
+            raise InputError(f"{path} is damaged: a part at byte {at:,} is out of turn. {_AGAIN}")
         at += PART.size + length + -length % 4
         if kind == WHOLE:
-            yield start, at, length, head[PART.size :]
+            yield start, at, length, head[PART.size :], True
         elif kind == LAST:
             file.seek(start)
             record = join_parts(file.read(at - start))
-            yield start, at, len(record), record
+            yield start, at, len(record), record, False
         else:
             continue
         start = at
-    if start < size:
-        raise InputError(
-            f"{path} is truncated: it ends within the record at byte {start:,}. Copy or pack it again."
-        )
+    if start < end:
+        raise InputError(f"{path} is truncated: it ends within the record at byte {start:,}. {_AGAIN}")
 
 
-def _check_index(index_path: str, path: str, starts: np.ndarray) -> None:
-    """An index is never needed to read a file, but it can show that records are missing."""
-    lines = [line.split() for line in read_text(index_path, "index").splitlines()]
-    remedy = "Give the .idx that was written with it, or remove the index: Paceline doesn't need one."
+def _walk(path: str, first: int, last: int) -> np.ndarray:
+    """The records between two places in the file, as `_FOUND`."""
+
+    def rows(file: BinaryIO) -> Iterator[tuple[int, int, int, float, int, bool]]:
+        for record, end, length, head, is_whole in _records(file, path, first, last):
+            extra = int.from_bytes(head[:4], "little")
+            size = length - HEADER.size - 4 * extra
+            if size < 0:
+                raise InputError(f"{path} is not an image pack: the record at byte {record:,} has no label.")
+            # Of an array of labels, the first is the class.
+            [label] = struct.unpack_from("<f", head, HEADER.size if extra else 4)
+            # InsightFace keeps its tables in records that have labels and nothing else.
+            is_image, tail = size > 0 or not extra, min(size, KEY_BYTES)
+            if is_whole:
+                stop = record + PART.size + length
+                file.seek(stop - tail)
+                yield record, stop - size, size, label, zlib.crc32(file.read(tail), size), is_image
+            else:
+                yield record, record, record - end, label, zlib.crc32(head[length - tail :], size), is_image
+
+    with open(path, "rb") as file:
+        return np.fromiter(rows(file), _FOUND)
+
+
+def _read_offsets(index_path: str, path: str) -> np.ndarray:
     try:
-        offsets = np.sort(np.array([int(offset) for _, offset in filter(None, lines)], np.int64))
+        with warnings.catch_warnings(action="ignore"):  # NumPy warns of an empty file.
+            table = np.loadtxt(index_path, "i8,i8", encoding="utf-8-sig", ndmin=1)
     except (ValueError, OverflowError):
         raise InputError(
-            f"{index_path} is not an index of {path}: a line isn't 'key offset'. {remedy}"
+            f"{index_path} is not an index of {path}: a line isn't 'key offset'. Give the .idx that was written "
+            "with it, or remove the index: Paceline doesn't need one."
         ) from None
+    return np.sort(table["f1"])
+
+
+def _walk_with_index(path: str, size: int, index_path: str) -> np.ndarray:
+    """An index is never needed to read a file, but it can show that records are missing."""
+    offsets = _read_offsets(index_path, path)
+    if len(offsets) > WALKERS and size > LARGE_RECORD * len(offsets) and 0 == offsets[0] < offsets[-1] < size:
+        bounds = [*offsets[:: len(offsets) // WALKERS].tolist(), size]
+        # If anything is wrong, the walk from the start finds out whether it is the file or the index.
+        with contextlib.suppress(InputError), ThreadPoolExecutor(WALKERS) as pool:
+            found = np.concatenate(list(pool.map(lambda a, b: _walk(path, a, b), bounds, bounds[1:])))
+            if np.array_equal(found["record"], offsets):
+                return found
+    found = _walk(path, 0, size)
+    starts = found["record"]
     if len(offsets) > len(starts) and np.array_equal(offsets[: len(starts)], starts):
         raise InputError(
-            f"{path} is truncated: it has {len(starts):,} records, and {index_path} lists {len(offsets):,}. "
-            "Copy or pack it again."
+            f"{path} is truncated: it has {len(starts):,} records, and {index_path} lists {len(offsets):,}. {_AGAIN}"
         )
     if not np.array_equal(offsets, starts):
         raise InputError(
-            f"{index_path} is not the index of {path}: its {len(offsets):,} offsets are not those of the "
-            f"file's {len(starts):,} records. {remedy}"
+            f"{index_path} is not the index of {path}: its {len(offsets):,} offsets are not those of the file's "
+            f"{len(starts):,} records. Give the .idx that was written with it, or remove the index: Paceline "
+            "doesn't need one."
         )
+    return found
 
 
-class RecordFile:
-    """The images of a .rec file, in file order. Class names come from NAME.classes.txt, if it is there."""
+def record_shard(path: str, index_path: str = "") -> Shard:
+    """The images of a .rec file, in file order."""
+    if not index_path and os.path.exists(beside := f"{os.path.splitext(path)[0]}.idx"):
+        index_path = beside
 
-    def __init__(self, path: str, index_path: str = "") -> None:
-        self.path = path
-        stem = os.path.splitext(path)[0]
-        starts, sizes, labels, has_image = array("q"), array("I"), array("f"), array("b")
-        with open(path, "rb", buffering=0) as file:
-            for start, end, length, head in _walk(file, path):
-                extra = int.from_bytes(head[:4], "little")
-                image_bytes = length - HEADER.size - 4 * extra
-                if image_bytes < 0:
-                    raise InputError(
-                        f"{path} is not an image pack: the record at byte {start:,} has no label."
-                    )
-                starts.append(start)
-                sizes.append(end - start)
-                # Of an array of labels, the first is the class.
-                labels.append(struct.unpack_from("<f", head, HEADER.size if extra else 4)[0])
-                # InsightFace keeps its tables in records that have labels and nothing else.
-                has_image.append(image_bytes > 0 or not extra)
-        if not any(has_image):
-            raise InputError(f"{path} holds no images. Pack it again from a folder that has some.")
-        if index_path or os.path.exists(f"{stem}.idx"):
-            _check_index(index_path or f"{stem}.idx", path, np.asarray(starts))
+    def build() -> np.ndarray:
+        size = os.path.getsize(path)
+        found = _walk_with_index(path, size, index_path) if index_path and size else _walk(path, 0, size)
+        found = found[found["is_image"]]
+        class_numbers(found["label"], lambda n: f"{path}, image {n} (at byte {found['record'][n]:,})")
+        return found[["start", "size", "label", "key"]].astype(indexes.ROW)
 
-        keep = np.asarray(has_image, bool)
-        self._starts, self._sizes = np.asarray(starts)[keep], np.asarray(sizes)[keep]
-        self.labels = self._class_numbers(np.asarray(labels)[keep])
-        names = f"{stem}.classes.txt"
-        self.class_names: Sequence[str] | None = read_class_list(names) if os.path.exists(names) else None
-        self._open = threading.local()
-
-    def _class_numbers(self, labels: np.ndarray) -> np.ndarray:
-        valid = (labels >= 0) & (labels < MAX_CLASSES) & (labels == np.floor(labels))
-        if not valid.all():
-            index = int(valid.argmin())
-            raise InputError(
-                f"{self.describe(index)} has the label {labels[index]:g}, which is out of range: a class is a "
-                f"whole number from 0 to {MAX_CLASSES - 1:,}. Correct the list and pack it again."
-            )
-        return labels.astype(np.int32)
-
-    def __len__(self) -> int:
-        return len(self.labels)
-
-    def read(self, index: int) -> bytes:
-        # A file per thread keeps seeks apart. A memory map would hold the GIL while it waits for the disk.
-        if not hasattr(self._open, "file"):
-            self._open.file = open(self.path, "rb", buffering=0)  # noqa: SIM115
-        self._open.file.seek(self._starts[index])
-        record = join_parts(self._open.file.read(self._sizes[index]))
-        return record[HEADER.size + 4 * int.from_bytes(record[:4], "little") :]
-
-    def describe(self, index: int) -> str:
-        return f"{self.path}, image {index} (at byte {self._starts[index]:,})"
-
-    def identity(self) -> bytes:
-        return self._sizes.astype("<u4").tobytes()
+    rows = indexes.cached([path, index_path] if index_path else [path], build)
+    return Shard(path, rows, names_beside(path), assemble=_image_in_parts)

@@ -3,13 +3,10 @@
 from collections.abc import Callable
 
 from paceline.data.loader import Loader
+from paceline.data.source import tolerated
 from paceline.errors import InputError
 from paceline.kv.group import Group
-
-
-def tolerated(count: int) -> int:
-    """1% of a set, but up to ten of a small one, as long as that is no more than a fifth."""
-    return max(count // 100, min(10, count // 5))
+from paceline.train.resident import Resident
 
 
 class DamageList:
@@ -20,10 +17,10 @@ class DamageList:
     def __len__(self) -> int:
         return sum(map(len, self.known.values()))
 
-    def collect(self, role: str, loader: Loader) -> None:
+    def collect(self, role: str, loader: Loader | Resident) -> None:
         """Learn what all ranks have met since the last call. Collective."""
         known, source = self.known[role], loader.source
-        new = [item for item in loader.damaged.items() if item[0] not in known]
+        new = [item for item in list(loader.damaged.items()) if item[0] not in known]
         for found in self._group.gather(new):
             for index, reason in found:
                 if index in known:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 
 from paceline.data.loader import Batch
@@ -16,7 +17,7 @@ class Feed:
         self, preprocessing: Preprocessing, device: torch.device, layout: torch.memory_format
     ) -> None:
         self.waited_s = 0.0
-        self._device, self._layout = device, layout
+        self.device, self._layout = device, layout
         self._shape = preprocessing.image_shape
         self._copies = torch.cuda.Stream(device) if device.type == "cuda" else None
         # A whole row at a time: broadcasting over three channels wouldn't be vectorised.
@@ -31,30 +32,30 @@ class Feed:
         start = time.perf_counter()
         for batch in batches:
             # While the GPU still has work queued, the host's wait costs nothing.
-            if not self._copies or torch.cuda.current_stream(self._device).query():
+            if not self._copies or torch.cuda.current_stream(self.device).query():
                 self.waited_s += time.perf_counter() - start
             yield batch
             start = time.perf_counter()
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[Tensors]:
         for batch in self.timed(batches):
-            pixels, labels = self._to_device(batch)
+            pixels, labels = self.send(batch.images), self.send(batch.labels)
             rows = torch.addcmul(self._shift, pixels.flatten(2), self._scale)
             yield rows.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self._layout), labels
 
-    def _to_device(self, batch: Batch) -> Tensors:
-        pixels, labels = batch.images, torch.from_numpy(batch.labels)
-        if not self._copies:
-            return pixels.to(self._device), labels.to(self._device)
-        # The host runs ahead of the GPU, so these copies overlap the step before.
+    def send(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
+        """The same on the device, without waiting for the work that is queued there."""
+        tensor = torch.as_tensor(values)
+        if not self._copies or tensor.is_cuda:
+            return tensor.to(self.device)
+        # The host runs ahead of the GPU, so this copy overlaps the step before.
         with torch.cuda.stream(self._copies):
-            pixels, labels = (t.pin_memory().to(self._device, non_blocking=True) for t in (pixels, labels))
-        compute = torch.cuda.current_stream(self._device)
+            tensor = tensor.pin_memory().to(self.device, non_blocking=True)
+        compute = torch.cuda.current_stream(self.device)
         compute.wait_stream(self._copies)
-        pixels.record_stream(compute)
-        labels.record_stream(compute)
-        return pixels, labels
+        tensor.record_stream(compute)
+        return tensor
 
     def synthetic(self, count: int, num_classes: int) -> Tensors:
-        images = torch.empty(count, *self._shape, device=self._device, memory_format=self._layout)
-        return images.uniform_(-1, 1), torch.randint(num_classes, (count,), device=self._device)
+        images = torch.empty(count, *self._shape, device=self.device, memory_format=self._layout)
+        return images.uniform_(-1, 1), torch.randint(num_classes, (count,), device=self.device)

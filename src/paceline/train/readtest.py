@@ -1,13 +1,25 @@
-"""`--test-io`: one epoch of reading, decoding and augmenting, with no network."""
+"""`--test-io`: reading, decoding and augmenting, with no network."""
 
+import itertools
 import time
+
+import torch
 
 from paceline.config.train import TrainConfig
 from paceline.kv.group import Group
 from paceline.report.records import Outcome, Position, Score, Window, side_by_side
 from paceline.report.reporter import Reporter
 from paceline.train.damage import DamageList
-from paceline.train.inputs import Inputs
+from paceline.train.inputs import Inputs, epochs_to_read
+
+
+def _timed(inputs: Inputs, epoch: int, spans: list[slice]) -> tuple[int, float]:
+    """The loader starts and ends idle, so the clock covers all the work on these images and on no others."""
+    start = time.perf_counter()
+    count = sum(len(batch.labels) for batch in inputs.read(epoch, spans))
+    if inputs.feed.device.type != "cpu":
+        torch.accelerator.synchronize()
+    return count, time.perf_counter() - start
 
 
 def test_reading(
@@ -18,19 +30,21 @@ def test_reading(
     damage: DamageList,
     outcome: Outcome,
 ) -> None:
-    total = min(inputs.batches_per_epoch, config.max_steps or inputs.batches_per_epoch)
-    count, since = 0, time.perf_counter()
-    for number, batch in zip(
-        range(1, total + 1), inputs.read(0, inputs.plan.training(config.num_examples)), strict=False
-    ):
-        count += len(batch.labels)
-        reporter.progress(0, number, total)
-        if number % config.disp_batches == 0 or number == total:
-            before, since = since, time.perf_counter()
-            ranks = [Window(Score(n), seconds) for n, seconds in group.gather([count, since - before])]
-            worker = side_by_side(ranks[rank] for rank in group.ranks_of(group.me.worker))
-            reporter.say(f"Batch [{number}]\tSpeed: {worker.speed:.2f} samples/sec")
+    per_epoch = inputs.batches_per_epoch
+    total = min(per_epoch * epochs_to_read(config), config.max_steps or 2**63)
+    for epoch in range(-(-total // per_epoch)):
+        spans = itertools.islice(inputs.plan.training(config.num_examples), total - epoch * per_epoch)
+        so_far, batch = [Window()] * group.num_workers, 0
+        while stretch := list(itertools.islice(spans, config.disp_batches)):
+            ranks = [Window(Score(n), s, data_s=s) for n, s in group.gather(_timed(inputs, epoch, stretch))]
+            workers = [side_by_side(ranks[r] for r in group.ranks_of(w)) for w in range(group.num_workers)]
+            so_far = [before + new for before, new in zip(so_far, workers, strict=True)]
+            batch += len(stretch)
+            outcome.trained += side_by_side(workers)
+            outcome.at = Position(epoch, batch, epoch * per_epoch + batch, outcome.trained.score.count)
+            reporter.progress(epoch, outcome.at.step, total)
+            reporter.say(f"Batch [{batch}]\tSpeed: {workers[group.me.worker].speed:.2f} samples/sec")
             damage.collect("train", inputs.loaders["train"])
-            outcome.trained += side_by_side(ranks)
-            outcome.at, count = Position(0, number, number, outcome.trained.score.count), 0
-    reporter.say(f"Read {outcome.at.samples} images at {outcome.trained.speed:.2f} samples/sec")
+        job = side_by_side(so_far)
+        reporter.say(f"Epoch[{epoch}] Read {job.score.count} images at {job.speed:.2f} samples/sec")
+        reporter.window(outcome.at, so_far, 0.0)
