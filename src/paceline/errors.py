@@ -16,6 +16,12 @@ class InputError(PacelineError, ValueError):
     exit_status = 2
 
 
+class LostContact(PacelineError):
+    """Another process is gone or silent. Unlike other failures, this one needn't repeat on a restart."""
+
+    exit_status = 69
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known words, with a space in front; empty if none is close."""
     close = difflib.get_close_matches(word, list(known), n=3)

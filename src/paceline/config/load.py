@@ -9,8 +9,8 @@ from typing import Any
 import tomli_w
 
 from paceline.config.data_rules import DATA_FOLLOWS, asks_for_other_crop
-from paceline.config.options import PATH, flag, groups_of, options_of, parse_flags, parse_value
-from paceline.config.rules import MOOT, check
+from paceline.config.options import PATH, groups_of, options_of, parse_flags, parse_value
+from paceline.config.rules import MOOT, check, refuse_moot
 from paceline.config.train import TrainConfig
 from paceline.errors import InputError, suggest
 from paceline.files import read_text
@@ -57,7 +57,7 @@ def build(flags: Mapping[str, Any]) -> TrainConfig:
             decided_at = max(precedence.get(name, 0) for name in rule.because)
             for name in values.keys() & rule.names:
                 if precedence[name] >= max(decided_at, 1):
-                    raise InputError(f"{flag(name)} would have no effect {rule.reason}. Leave it out.")
+                    refuse_moot(name, rule)
                 del values[name]
     config = TrainConfig(given=frozenset(values), **values)
     check(config)

@@ -33,7 +33,8 @@ OPTIMIZERS = (
 )
 NEAREST_OPTIMIZER = {"signum": "adam", "dcasgd": "sgd", "ftml": "adam", "sgld": "sgd", "ftrl": "adagrad"}
 ONE_HOST_STORES = ("local", "device", "nccl")
-STORES = (*ONE_HOST_STORES, "dist", "dist_sync", "dist_device_sync")
+STORES = (*ONE_HOST_STORES, "dist", "dist_sync", "dist_device_sync", "dist_async")
+CODECS = ("none", "fp16", "bf16", "2bit", "powersgd", "auto")
 RECIPES = ("classic",)
 
 
@@ -140,10 +141,32 @@ class ProcessOptions(Settings):
     kv_store: str = option(
         "device",
         choice(*STORES),
-        "Where gradients are summed: local on the CPU, the others on the GPUs. dist* span workers.",
+        "local sums on the CPU, the others on the GPUs. dist* span workers; dist_async waits for no one.",
         auto="device, or dist_sync with several workers",
     )
-    gc_type: str = option("none", choice("none"), "Gradient compression.")
+    gc_type: str = option(
+        "none", choice(*CODECS), "Gradient compression. auto times the link and the step, and picks one."
+    )
+    gc_threshold: float | None = option(
+        None,
+        number(1e-30),
+        "Gives 2bit MXNet's fixed rule, on a device's gradient summed over its batch.",
+        auto="levels that adapt",
+    )
+    gc_rank: int = option(4, integer(1, 256), "The rank of powersgd's approximation.")
+    num_servers: int | None = option(
+        None,
+        integer(1, 1024),
+        "Servers for dist_async.",
+        aliases=("-s",),
+        auto="the launcher's, or one per worker",
+    )
+    max_staleness: int | None = option(
+        None,
+        integer(0),
+        "dist_async drops a gradient if more updates than this came while it was computed.",
+        auto="16 per device process",
+    )
     nodes: int = option(
         1,
         integer(1, 4096),
@@ -192,6 +215,7 @@ class OutputOptions(Settings):
         "Write a Chrome trace of the first ten batches here; with several processes, to rankN_ and this.",
         per_host=True,
     )
+    profile_server_suffix: str = option("", PATH, "Likewise for each server process.")
     model_prefix: str = option(
         "", PATH, "Save checkpoints as PREFIX-0001.safetensors and so on.", per_host=True
     )

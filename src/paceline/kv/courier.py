@@ -16,6 +16,8 @@ class Courier:
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._error: Exception | None = None
         self._waited_s = 0.0
+        # Processor time spent on exchanges, in all.
+        self.cpu_s = 0.0
         self._stalls: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         # A daemon, so that a peer which never answers can't keep a failed process alive.
         threading.Thread(target=self._serve, name="exchange", daemon=True).start()
@@ -24,6 +26,7 @@ class Courier:
         with torch.cuda.stream(self._stream) if self._stream else contextlib.nullcontext(), torch.no_grad():
             while True:
                 self._jobs.get()()
+                self.cpu_s = time.thread_time()
 
     def send(self, exchange: Callable[[], None]) -> None:
         """Run this after the earlier jobs, and after the work queued on the device so far."""

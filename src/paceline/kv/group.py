@@ -13,14 +13,14 @@ import torch
 import torch.distributed as dist
 
 from paceline import addresses
-from paceline.errors import InputError, PacelineError
+from paceline.errors import InputError, LostContact
 
 T = TypeVar("T")
 # Long enough for a peer to compile a network or to validate on a slow disk.
 TIMEOUT = timedelta(minutes=30)
 
 
-class PeerLost(PacelineError):
+class PeerLost(LostContact):
     def __init__(self, cause: BaseException) -> None:
         detail = re.sub(r"^\[.*?\] ", "", str(cause)).partition(". ")[0].partition("\n")[0]
         super().__init__(f"lost contact with another process of the job; its own output says why. ({detail})")
@@ -56,9 +56,13 @@ class Group:
         self.rank, self.size, self.members = rank, len(members), members
         self.me = members[rank]
         self.address = address
-        self._store = store
+        self.store = store
         self._channels = itertools.count()
         self._control = self.open_gloo() if self.size > 1 else None
+
+    @classmethod
+    def alone(cls, host: str = "localhost") -> "Group":
+        return cls(0, [Member(host, 0)])
 
     @property
     def num_workers(self) -> int:
@@ -69,8 +73,8 @@ class Group:
 
     def open_store(self) -> dist.Store:
         """A part of the job's torch store that nothing else uses."""
-        assert self._store
-        return dist.PrefixStore(f"channel{next(self._channels)}", self._store)
+        assert self.store
+        return dist.PrefixStore(f"channel{next(self._channels)}", self.store)
 
     def open_gloo(self) -> Any:
         """Connections of their own, for a thread whose collectives must not interleave with another's."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from paceline.kv.buckets import CAPACITY, Bucket, make_buckets
+from paceline.kv.buckets import Bucket, make_buckets
 from paceline.kv.courier import Courier
 from paceline.kv.group import Group
 
@@ -28,13 +28,15 @@ class Reducer:
 
     def __init__(
         self,
-        parameters: Sequence[torch.Tensor],
+        parameter_groups: Sequence[Sequence[torch.Tensor]],
+        order: Sequence[torch.Tensor],
         group: Group,
         exchange: Callable[[Bucket], None] | None,
         loss_scale: torch.Tensor | None = None,
     ) -> None:
         self.expected_passes = 1
-        self._parameters = list(parameters)
+        self._parameters = parameters = list(order)
+        self._parameter_groups = parameter_groups
         self._group = group
         self._exchange = exchange
         self._loss_scale = loss_scale
@@ -47,7 +49,7 @@ class Reducer:
     @functools.cached_property
     def buckets(self) -> list[Bucket]:
         """Made on first use: a process that is alone, with one pass per step, needs none."""
-        return make_buckets(self._parameters, CAPACITY.get(self._parameters[0].device.type, CAPACITY["cpu"]))
+        return make_buckets(self._parameters, self._parameter_groups, self._group.size)
 
     @functools.cached_property
     def _slots(self) -> dict[int, tuple[Bucket, torch.Tensor]]:
@@ -58,7 +60,7 @@ class Reducer:
         }
 
     def _start_step(self) -> None:
-        self._passes = self._samples = self._pass_samples = self._sent = 0
+        self._passes = self._samples = self._round_samples = self._pass_samples = self._sent = 0
         self._pass_id: int | None = None
         # By id: parameters with a gradient in this step, in this round, and (with its version) in this pass.
         self._used: set[int] = set()
@@ -77,6 +79,7 @@ class Reducer:
                 self._set_round_aside()
             self._passes, self._pass_id, self._pass_samples = self._passes + 1, pass_id, 0
         self._pass_samples += samples
+        self._round_samples += samples
         self._samples += samples
 
     def _on_gradient(self, parameter: torch.Tensor) -> None:
@@ -114,6 +117,7 @@ class Reducer:
 
     def _send_next(self) -> None:
         bucket = self.buckets[self._sent]
+        bucket.samples = self._round_samples
         self._sent += 1
         for parameter, view in zip(bucket.parameters, bucket.views, strict=True):
             if id(parameter) not in self._in_round:
@@ -133,7 +137,7 @@ class Reducer:
     def _set_round_aside(self) -> None:
         self._finish_round()
         self._first_round = [bucket.flat.clone() for bucket in self.buckets]
-        self._in_round, self._arrived, self._sent = set(), {}, 0
+        self._in_round, self._arrived, self._sent, self._round_samples = set(), {}, 0, 0
 
     @torch.no_grad()
     def finish(self) -> list[torch.Tensor]:

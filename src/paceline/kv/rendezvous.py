@@ -23,13 +23,13 @@ def join() -> Group:
     """This process's one group. Every process of the job must call this."""
     os.environ.update(rank_environment(os.environ))
     place = read_placement()
-    if place.alone:
-        return Group(0, [Member(place.host, 0)])
-    master = addresses.LOOPBACK if place.tasks == 1 else meeting.resolve(place.master)
+    # The servers on spare hosts announce themselves in the store, so even one process needs it then.
+    if place.alone and "PACELINE_SPARE_SERVERS" not in os.environ:
+        return Group.alone(place.host)
+    master = meeting.resolve(place.master)
     try:
-        store = dist.PrefixStore(
-            f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", _open_store(place, master)
-        )
+        is_host = place.task == place.device == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        store = open_store(master, place.port, is_host)
         cards = _exchange_cards(store, place, master)
     except dist.DistError as error:
         raise PeerLost(error) from None
@@ -49,32 +49,33 @@ def join() -> Group:
     return Group(rank, members, store, address)
 
 
-def _open_store(place: Placement, master: str) -> dist.Store:
-    if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
+def open_store(master: str, port: int, is_host: bool) -> dist.Store:
     timeout = timedelta(seconds=meeting.JOIN_TIMEOUT_S)
-    if place.task == place.device == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+    # A script that has set up torch.distributed for itself already serves a store on that port.
+    if is_host and not dist.is_initialized():
         # Left to itself, the store would listen on every interface.
-        door = meeting.listen(master, place.port).detach()
-        return dist.TCPStore(master, place.port, None, True, timeout, False, master_listen_fd=door)
-    meeting.await_master(master, place.port)
-    return dist.TCPStore(master, place.port, timeout=timeout)
+        door = meeting.listen(master, port).detach()
+        store = dist.TCPStore(master, port, None, True, timeout, False, master_listen_fd=door)
+    else:
+        meeting.await_master(master, port)
+        store = dist.TCPStore(master, port, timeout=timeout)
+    return dist.PrefixStore(f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+
+def fetch(store: dist.Store, key: str, what: str) -> Any:
+    """The JSON value that `what` will put there. The store's own wait can't be interrupted or say for whom."""
+    wait = meeting.Wait()
+    while not store.check([key]):
+        wait.pause(what)
+    return json.loads(store.get(key))
 
 
 def _exchange_cards(store: dist.Store, place: Placement, master: str) -> list[dict[str, Any]]:
     """Every process's placement and view of the master, in rank order."""
-    wait = meeting.Wait()
-
-    def fetch(key: str, what: str) -> Any:
-        # The store's own wait can't be interrupted and doesn't say who is missing.
-        while not store.check([key]):
-            wait.pause(what)
-        return json.loads(store.get(key))
-
     is_first = place.task == place.device == 0
     if is_first:
         store.set("tasks", str(place.tasks))
-    if (tasks := fetch("tasks", "node 0")) != place.tasks:
+    if (tasks := fetch(store, "tasks", "node 0")) != place.tasks:
         raise InputError(f"node 0 was started with -n {tasks}, and this one with -n {place.tasks}. Use one.")
     if store.add(f"taken/{place.task}/{place.device}", 1) > 1:
         raise InputError(f"two nodes were started as number {place.task}. Give each its own -nr.")
@@ -83,7 +84,10 @@ def _exchange_cards(store: dist.Store, place: Placement, master: str) -> list[di
     if is_first:
         cards = []
         for task in range(place.tasks):
-            first = fetch(f"card/{task}/0", f"node {task}")
-            cards += [first, *(fetch(f"card/{task}/{i}", first["host"]) for i in range(1, first["devices"]))]
+            first = fetch(store, f"card/{task}/0", f"node {task}")
+            cards += [
+                first,
+                *(fetch(store, f"card/{task}/{i}", first["host"]) for i in range(1, first["devices"])),
+            ]
         store.set("cards", json.dumps(cards))
-    return fetch("cards", "the other nodes")
+    return fetch(store, "cards", "the other nodes")

@@ -1,9 +1,7 @@
 """This process's device and cores, and the settings that make them fast without changing the arithmetic."""
 
 import contextlib
-import ctypes
 import os
-import platform
 import shutil
 import socket
 
@@ -11,19 +9,17 @@ import psutil
 import torch
 from torch import nn
 
-from paceline.config.train import TrainConfig
+from paceline.config.train import ProcessOptions, TrainConfig
 from paceline.errors import InputError
 from paceline.kv.group import Group
 from paceline.kv.placement import Placement
-
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
 def visible_gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else int(torch.backends.mps.is_available())
 
 
-def choose_device(config: TrainConfig, place: Placement) -> torch.device:
+def choose_device(config: ProcessOptions, place: Placement) -> torch.device:
     visible = 0 if config.gpus == () else visible_gpus()
     if config.gpus:
         if max(config.gpus) >= visible:
@@ -69,14 +65,6 @@ def share_cores(group: Group, place: Placement) -> int:
         per_core = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or 1)
         torch.set_num_threads(max(1, cores // max(1, per_core)))
     return cores
-
-
-def keep_freed_memory() -> None:
-    """By default glibc unmaps each large tensor, and every step pays to fault its activations in again."""
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(M_MMAP_MAX, 0)
-        mallopt(M_TRIM_THRESHOLD, -1)
 
 
 def fastest_layout(net: nn.Module, image_shape: tuple[int, int, int]) -> torch.memory_format:

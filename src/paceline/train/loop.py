@@ -10,14 +10,15 @@ import torch.nn.functional as F
 
 from paceline.config.train import TrainConfig
 from paceline.data.order import cut, derive_seed
+from paceline.profiling import Profiler
 from paceline.report.records import Outcome, Position, Score, Window, side_by_side
 from paceline.report.reporter import Reporter
 from paceline.train.damage import DamageList
 from paceline.train.health import Health
 from paceline.train.inputs import Inputs
 from paceline.train.metrics import Meter
+from paceline.train.monitor import monitoring
 from paceline.train.prefix import PrefixCheckpoints
-from paceline.train.probes import Profiler, monitoring
 from paceline.train.schedule import Schedule
 from paceline.train.trainer import Trainer
 
@@ -54,7 +55,7 @@ class Loop:
     def run(self) -> None:
         while self.epoch < self.config.num_epochs and not self.out_of_steps:
             self.train_epoch()
-            self.trainer.average_statistics()
+            self.trainer.synchronize()
             if (
                 self.checkpoints
                 and self.batch == self.per_epoch

@@ -19,8 +19,10 @@ from paceline.errors import InputError
 from paceline.kv.group import Group
 from paceline.kv.placement import Placement
 from paceline.kv.rendezvous import join
+from paceline.memory import keep_freed_memory
 from paceline.models import build_network, resolve_depth
 from paceline.models.saved import ModelCard, save_model
+from paceline.profiling import Profiler
 from paceline.report.folder import MODEL_NAME, claim
 from paceline.report.records import Outcome
 from paceline.report.reporter import Reporter
@@ -31,7 +33,6 @@ from paceline.train.inputs import Inputs
 from paceline.train.loop import Loop
 from paceline.train.optimizers import build_optimizer
 from paceline.train.prefix import PrefixCheckpoints
-from paceline.train.probes import Profiler
 from paceline.train.readtest import test_reading
 from paceline.train.schedule import Schedule, batches_per_update
 from paceline.train.trainer import Trainer
@@ -42,7 +43,7 @@ class Run:
 
     def __init__(self, config: TrainConfig, place: Placement, started: float) -> None:
         self._started = started
-        hardware.keep_freed_memory()
+        keep_freed_memory()
         # What this host can check alone comes first, so that a typo doesn't wait for the other hosts.
         self.device = hardware.choose_device(config, place)
         self.data, config = open_dataset(config)

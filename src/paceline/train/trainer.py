@@ -1,62 +1,30 @@
 """One optimizer step over all the processes of a job."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from paceline import kv
+from paceline.data.order import derive_seed
 from paceline.errors import InputError
-from paceline.kv.link import Link
+from paceline.kv.buckets import Bucket
+from paceline.kv.engines import AsyncEngine, SyncEngine
+from paceline.kv.group import Group
 from paceline.kv.reducer import Reducer
 from paceline.kv.store import KVStore
+from paceline.kv.tuner import Tuner
+from paceline.memory import keep_freed_memory
+from paceline.train.model import Model
 from paceline.train.precision import OverflowGuard, running_statistics
-
-
-class Model(nn.Module):
-    """The network at the trainer's precision. It tells the trainer how many samples each gradient covers."""
-
-    def __init__(
-        self,
-        net: nn.Module,
-        dtype: torch.dtype,
-        compiled: bool,
-        on_forward: Callable[[], None],
-        on_backward: Callable[[int], None],
-    ) -> None:
-        super().__init__()
-        self.net = net
-        # The bound method keeps the compiled wrapper from being registered as a second copy of the network.
-        self._call = (torch.compile(net, dynamic=False) if compiled else net).__call__
-        self._dtype = dtype
-        self._on_forward, self._on_backward = on_forward, on_backward
-
-    def forward(self, *inputs: Any, samples: int | None = None, **named: Any) -> Any:
-        """`samples` is how many the loss will be a mean over, if that isn't the first input's length."""
-        batch = next(leaf for leaf in tree_leaves((inputs, named)) if isinstance(leaf, torch.Tensor))
-        if torch.is_grad_enabled():
-            self._on_forward()
-        if self._dtype == torch.float32:
-            output = self._call(*inputs, **named)
-        else:
-            with torch.autocast(batch.device.type, self._dtype):
-                output = self._call(*inputs, **named)
-        if results := [leaf for leaf in tree_leaves(output) if getattr(leaf, "requires_grad", False)]:
-            count = len(batch) if samples is None else samples
-            torch.autograd.graph.register_multi_grad_hook(
-                results, lambda _: self._on_backward(count), mode="any"
-            )
-        return output
 
 
 class Trainer:
     """Updates `net` with the mean gradient over all samples of all processes, and keeps their copies equal.
 
-    Every process creates it, and calls `step` as often as the others. Rank 0's initial weights win. Between
-    steps a process may run any number of backward passes, or none, each on the mean loss of a batch that went
-    through `trainer.model`.
+    Every process creates it, and rank 0's initial weights win. Unless the store is `dist_async`, each calls
+    `step` as often as the others. Between steps a process may run any number of backward passes, or none,
+    each on the mean loss of a batch that went through `trainer.model`.
     """
 
     def __init__(
@@ -67,43 +35,85 @@ class Trainer:
         *,
         dtype: torch.dtype = torch.float32,
         compile: bool = False,
+        say: Callable[[str], None] | None = None,
     ) -> None:
+        keep_freed_memory()
         self.net, self.optimizer = net, optimizer
-        self.store = kv.create(kvstore) if isinstance(kvstore, str) else kvstore
-        group = self.store.group
-        parameters = [p for options in optimizer.param_groups for p in options["params"] if p.requires_grad]
+        self.store = store = kv.create(kvstore) if isinstance(kvstore, str) else kvstore
+        groups = [options["params"] for options in optimizer.param_groups]
+        # The network's own order is the one that a backward pass reverses.
+        place = {id(parameter): number for number, parameter in enumerate(net.parameters())}
+        parameters = sorted(
+            (p for g in groups for p in g if p.requires_grad), key=lambda p: place.get(id(p), 0)
+        )
         if not parameters:
             raise InputError("the network has no parameters to train.")
         self.device = parameters[0].device
-        if self.store.type == "nccl" and self.device.type != "cuda":
+        if store.type == "nccl" and self.device.type != "cuda":
             raise InputError("the store 'nccl' sums on GPUs, and this run is on the CPU. Use 'device'.")
-
-        state = dict(net.named_parameters()) | dict(net.named_buffers())
-        group.require_same(
-            {f"the shape of {name}": list(tensor.shape) for name, tensor in state.items()}
-            | {"the number of trained values": sum(parameter.numel() for parameter in parameters)},
-            "Build the same network on every worker.",
-        )
-        for tensor in state.values():
-            group.broadcast_(tensor)
+        self._make_equal(parameters)
 
         self.guard = OverflowGuard(net, self.device, scaled=dtype == torch.float16)
-        link = Link(group, self.device, on_cpu=self.store.type == "local") if group.size > 1 else None
-        exchange = (lambda bucket: link.sum_(bucket.flat)) if link else None
-        self.reducer = Reducer(parameters, group, exchange, self.guard.scale)
-        self.model = Model(net, dtype, compile, self._on_forward, self._on_backward)
+        self.model = Model(net, self.device, dtype, compile, self._on_forward, self._on_backward)
+        exchanges = store.num_workers > 1 or store.servers
+        self.reducer = Reducer(
+            # Servers take one set of optimizer settings per bucket.
+            groups if store.asynchronous else [],
+            parameters,
+            Group.alone() if store.asynchronous else store.group,
+            self._exchange if exchanges else None,
+            self.guard.scale,
+        )
+        self.engine: SyncEngine | AsyncEngine | None = None
+        self.tuner: Tuner | None = None
+        if exchanges:
+            self._start_engine(say or (lambda line: print(line, flush=True) if store.rank == 0 else None))
         self._gradients: list[torch.Tensor] | None = None
         self._in_step = self._scaling = False
-        self._samples_since_average = 0
+        self.samples_since_average = 0
         # A fused optimizer can be told on the device to skip a step, so the host needn't wait to know.
         self._skips_on_device = self.device.type == "cuda" and all(
-            options.get("fused") for options in optimizer.param_groups
+            o.get("fused") for o in optimizer.param_groups
         )
         if self._skips_on_device and isinstance(optimizer, torch.optim.SGD):
             # SGD would leave them uninitialised if its first step were skipped.
             for options in optimizer.param_groups:
                 for parameter in options["params"] if options["momentum"] else ():
                     optimizer.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+    def _make_equal(self, parameters: list[torch.Tensor]) -> None:
+        state: dict[str, torch.Tensor] = dict(self.net.named_parameters()) | dict(self.net.named_buffers())
+        own = set(map(id, state.values()))
+        state |= {f"trained tensor {n}": p for n, p in enumerate(parameters) if id(p) not in own}
+        self.store.group.require_same(
+            {f"the shape of {name}": list(tensor.shape) for name, tensor in state.items()}
+            | {
+                "the layout of the trained values": derive_seed(
+                    str([(p.shape, p.stride()) for p in parameters])
+                )
+            },
+            "Build the same network on every worker.",
+        )
+        for tensor in state.values():
+            self.store.group.broadcast_(tensor)
+
+    def _start_engine(self, say: Callable[[str], None]) -> None:
+        store, buckets = self.store, self.reducer.buckets
+        store.in_use = True
+        if store.asynchronous:
+            self.engine = AsyncEngine(store, buckets, self.optimizer)
+        else:
+            self.engine = SyncEngine(store, buckets, self.device)
+        if store.compression.type == "auto":
+            assert self.reducer.courier
+            size = sum(bucket.flat.nbytes for bucket in buckets)
+            self.tuner = Tuner(store, self.engine, self.reducer.courier, self.device, size, say)
+        else:
+            self.engine.compress(store.compression)
+
+    def _exchange(self, bucket: Bucket) -> None:
+        assert self.engine
+        self.engine.exchange(bucket)
 
     def _on_forward(self) -> None:
         if not self._in_step:
@@ -117,47 +127,74 @@ class Trainer:
             raise RuntimeError(
                 "float16 needs a scaled loss: call trainer.backward(loss), not loss.backward()."
             )
-        self._samples_since_average += samples
+        self.samples_since_average += samples
         self.reducer.note_backward(samples)
 
     def backward(self, loss: torch.Tensor) -> None:
         """`loss.backward()`, with the loss scale that float16 needs."""
         self._scaling = True
         try:
-            (loss if self.guard.scale is None else loss * self.guard.scale).backward()
+            (loss if self.guard.scale is None else loss * self.guard.scale.to(loss.device)).backward()
         finally:
             self._scaling = False
 
     def reduce_gradients(self) -> None:
         """Put the job's mean gradient in each `grad`, to clip or inspect before `step`. Collective."""
+        if self.store.asynchronous:
+            raise InputError("with dist_async, gradients reach the servers during the backward pass.")
         if self._gradients is None:
             self._gradients = self.reducer.finish()
 
     def step(self) -> None:
-        """Update the weights, unless a gradient isn't finite, and clear the gradients. Collective."""
-        self.reduce_gradients()
-        if self._gradients:
+        """Update the weights, unless a gradient isn't finite, and clear the gradients."""
+        if gradients := self.reducer.finish() if self._gradients is None else self._gradients:
             self._on_forward()
-            skip = self.guard.judge(self._gradients)
-            if self._skips_on_device:
+            skip = self.guard.judge(gradients)
+            if isinstance(self.engine, AsyncEngine):
+                self.engine.take_weights()
+            elif self._skips_on_device:
                 self.optimizer.found_inf = skip.float()  # type: ignore[attr-defined]
-            if self._skips_on_device or not skip:
                 self.optimizer.step()
+            elif not skip:
+                self.optimizer.step()
+            # Schedulers warn if the optimizer seems not to have run.
+            self.optimizer._opt_called = True  # type: ignore[attr-defined]
         self.optimizer.zero_grad()
         self._gradients, self._in_step = None, False
+        if self.tuner and not self.tuner.done:
+            self.tuner.note_step()
 
     @torch.no_grad()
-    def average_statistics(self) -> None:
-        """Give all processes the same batch-norm statistics, before validating or saving. Collective."""
-        statistics, group = running_statistics(self.net), self.store.group
-        weight, self._samples_since_average = self._samples_since_average, 0
-        if statistics and group.size > 1:
-            values = torch.cat([statistic.flatten() for statistic in statistics]).cpu().double()
-            sums = group.sum_(torch.cat([values, torch.ones(1)]) * weight)
-            if sums[-1]:
-                means = (sums[:-1] / sums[-1]).split([statistic.numel() for statistic in statistics])
-                for statistic, mean in zip(statistics, means, strict=True):
-                    statistic.copy_(mean.view_as(statistic))
+    def synchronize(self) -> None:
+        """Give all processes the same weights and batch-norm statistics, to validate or save. Collective."""
+        group = self.store.group
+        for statistic, mean in zip(running_statistics(self.net), self.mean_statistics(), strict=True):
+            statistic.copy_(mean)
+        self.samples_since_average = 0
+        if isinstance(self.engine, AsyncEngine):
+            self.engine.pull()
+            group.barrier()
+        elif group.size > 1:
+            # Hosts with different processors can round an update differently.
+            parameters = list(self.net.parameters())
+            bits = [p.flatten()[::97].float().contiguous().view(torch.int32).sum() for p in parameters]
+            if len(set(group.gather(int(sum(bits))))) > 1:
+                for parameter in parameters:
+                    group.broadcast_(parameter)
+
+    def mean_statistics(self) -> list[torch.Tensor]:
+        """The job's batch-norm statistics, each process's weighted by its recent samples. Collective."""
+        statistics = running_statistics(self.net)
+        values = torch.cat([*(statistic.flatten().cpu() for statistic in statistics), torch.ones(1)])
+        sums = self.store.group.sum_(values.double() * self.samples_since_average)
+        if not sums[-1] or self.store.num_workers == 1:
+            return statistics
+        means = (
+            (sums[:-1] / sums[-1]).split([statistic.numel() for statistic in statistics])
+            if statistics
+            else []
+        )
+        return [mean.view_as(own).to(own) for own, mean in zip(statistics, means, strict=True)]
 
     @property
     def network_seconds(self) -> float:
