@@ -7,7 +7,18 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import PACELINE, Job, encode, make_folders, metrics, noisy, processes_marked, summary, wait_until
+from helpers import (
+    PACELINE,
+    Job,
+    encode,
+    make_folders,
+    metrics,
+    noisy,
+    processes_marked,
+    summary,
+    train,
+    wait_until,
+)
 from PIL import Image
 
 from paceline.config.load import from_command_line
@@ -142,7 +153,7 @@ def test_writing_stops_at_the_disks_reserve(tmp_path, monkeypatch):
     store.put(0, b"kept", (0, 0, 0, 0))
     usage = shutil.disk_usage(tmp_path)._replace(total=100 * room.GIB, free=9 * room.GIB)
     monkeypatch.setattr(shutil, "disk_usage", lambda folder: usage)
-    store.put(1, bytes(2**26), (0, 0, 0, 0))
+    store.put(1, bytes(2**27), (0, 0, 0, 0))
     assert store.read(*store.look_up(0)[:2]) == b"kept" and not store.look_up(1)[0] and store.is_full
 
 
@@ -214,3 +225,14 @@ def test_reading_reports_each_epoch_and_lists_damage_once(tmp_path, train_here):
         (root / f"blue/{number}.png").write_bytes(b"junk")
     with pytest.raises(InputError, match="too many to skip"):
         train_here(*flags, out="bad")
+
+
+def test_ranks_stay_in_step_past_damaged_images(tmp_path):
+    root = make_folders(tmp_path / "data", 10)
+    for name in ("red/3.png", "blue/0.png"):
+        (root / name).write_bytes(b"junk")
+    flags = "--network mlp -g 2 --batch-size 2 --epochs 2 --lr 0.001"
+    result = train("--data-train", root, "--data-val", root, "--out", tmp_path / "run", *flags.split()).ok()
+    assert (summary(tmp_path / "run")["samples"], summary(tmp_path / "run")["val_count"]) == (56, 28)
+    # Once for training and once for validation.
+    assert result.out.count("red/3.png") == 2

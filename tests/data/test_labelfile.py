@@ -58,6 +58,8 @@ def test_files_as_people_save_them(read, text):
         ("001.jpg,0\n002.PNG,1.5", "line 2, has the label 1.5"),
         ("001.jpg,0\n002.PNG,1\n003.jpg,#N/A", "line 3: '003.jpg' has no class"),
         ('001,"cat\n002,dog\n003,cat\n', "quotation mark"),
+        ("001.jpg,0\n002.PNG,1\n003.jpg,about 2", "line 3: 'about 2' is not a class number"),
+        ("001,cat\n002,cat.", "Spell them alike"),
         ("", "no line"),
     ],
 )

@@ -154,7 +154,7 @@ def test_large_records_are_indexed_in_parallel_with_the_same_result(tmp_path):
     path = make_rec(tmp_path / "a.rec", [n % 3 for n in range(40)], size=(90, 90), index=True)
     assert path.stat().st_size > 40 * recordio.LARGE_RECORD
     assert fingerprint(open_source(str(path))) == fingerprint(
-        open_source(shutil.copy(path, tmp_path / "b.rec"))
+        open_source(shutil.copy(path, f"{tmp_path}/b.rec"))
     )
     lines = path.with_suffix(".idx").read_text().splitlines()
     path.with_suffix(".idx").write_text("\n".join(lines[:7] + lines[8:]))
@@ -176,7 +176,7 @@ def test_memory_per_record_and_a_lying_length(tmp_path):
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    # The mapped index adds 20.
+    # The index is mapped, and adds 20.
     assert peak < 18 * count
 
 

@@ -209,7 +209,7 @@ def test_sets_are_downloaded_once_and_never_unpickled(tmp_path, server, monkeypa
     flags = ("--dataset", "cifar100", "--data-dir", tmp_path / "data")
     nowhere = f"http://127.0.0.1:{free_port()}/c.tar.gz"
     monkeypatch.setattr(CIFAR100, "url", nowhere)
-    with pytest.raises(InputError, match="downloading it failed.*--data-dir"):
+    with pytest.raises(InputError, match=r"downloading it failed.*--data-dir"):
         opened(*flags)
     for url in (f"{server}c.tar.gz", nowhere):
         monkeypatch.setattr(CIFAR100, "url", url)

@@ -1,81 +1,27 @@
 """`paceline check`: reads every image, and says what training would trip over or silently get wrong."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import cv2
 import numpy as np
 
 from paceline.config.train import TrainConfig
-from paceline.data import jpeg
 from paceline.data.classes import unify_classes
 from paceline.data.dataset import open_sources
-from paceline.data.decode import MAX_SHRINK, DamagedImage, Picture, halvings
+from paceline.data.decode import DamagedImage
 from paceline.data.source import Source, counts_text
 from paceline.data.sweep import sweep
+from paceline.data.twins import Look, Twins, look_at
 from paceline.errors import InputError, suggest
 
 FORMAT_VERSION = 1
-THUMB = 16
-# How far the thumbnails of one picture may differ, in levels, after it was saved again or resized.
-MEAN_DIFFERENCE, MAX_DIFFERENCE = 2, 10
-# Plain pictures all have the same outline, and comparing each with each would take quadratic time.
-MAX_ALIKE = 64
 Findings = dict[str, Any]
-
-
-class Look(NamedTuple):
-    size: tuple[int, int]
-    format: str
-    digest: bytes
-    thumbnail: np.ndarray
-    # Which parts of the thumbnail are brighter than its mean. Copies nearly always agree in it.
-    outline: bytes
-
-
-def _look(data: bytes) -> Look:
-    picture = Picture(data)
-    if picture.frame and (flaw := jpeg.flaw(data)):
-        raise DamagedImage(f"part of it decodes wrongly ({flaw})")
-    shrink = min(MAX_SHRINK, halvings(picture.height, picture.width, 8 * THUMB, 8 * THUMB))
-    pixels = picture.decode(shrink if picture.scales else 1, False, picture.height)
-    thumbnail = cv2.resize(pixels, (THUMB, THUMB), interpolation=cv2.INTER_AREA)
-    coarse = cv2.resize(thumbnail, (5, 5), interpolation=cv2.INTER_AREA).sum(2)
-    digest = hashlib.blake2b(np.ascontiguousarray(pixels).data, digest_size=16).digest()
-    outline = np.packbits(coarse > coarse.mean()).tobytes()
-    return Look((picture.width, picture.height), picture.format, digest, thumbnail, outline)
-
-
-class Twins:
-    """Remembers the validation images, and finds them again among the training images."""
-
-    def __init__(self) -> None:
-        self.found: list[tuple[int, int, bool]] = []
-        self._same: dict[bytes, list[int]] = {}
-        self._alike: dict[bytes, list[tuple[int, np.ndarray]]] = {}
-
-    def remember(self, index: int, look: Look) -> None:
-        self._same.setdefault(look.digest, []).append(index)
-        # A flat thumbnail says nothing about the picture.
-        if np.ptp(look.thumbnail, axis=(0, 1)).max() > 4 * MAX_DIFFERENCE:
-            self._alike.setdefault(look.outline, []).append((index, look.thumbnail))
-
-    def search(self, index: int, look: Look) -> None:
-        if same := self._same.get(look.digest):
-            self.found.append((index, same[0], True))
-            return
-        for other, thumbnail in self._alike.get(look.outline, [])[:MAX_ALIKE]:
-            difference = cv2.absdiff(thumbnail, look.thumbnail)
-            if difference.max() <= MAX_DIFFERENCE and difference.mean() <= MEAN_DIFFERENCE:
-                self.found.append((index, other, False))
-                return
 
 
 def _read_all(source: Source, note: Callable[[int, Look], None]) -> Findings:
     sizes, formats, unreadable = Counter[tuple[int, int]](), Counter[str](), []
-    for index, look in sweep(lambda index: _look(source.read(index)), range(len(source)), source.path):
+    for index, look in sweep(lambda index: look_at(source.read(index)), range(len(source)), source.path):
         if isinstance(look, DamagedImage):
             unreadable.append({"image": source.describe(index), "reason": str(look)})
         else:

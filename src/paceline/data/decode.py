@@ -137,7 +137,7 @@ class Picture(BasePicture):
             raise DamagedImage(f"it has too few bytes for its stated size, {width} x {height}")
 
     def _open_with_pillow(self) -> Image.Image:
-        formats = _with_heic() if _is_heic(self._data) else FORMATS
+        formats = heic_formats() if _is_heic(self._data) else FORMATS
         try:
             image = Image.open(io.BytesIO(self._data), formats=formats)
             self.format, self.scales = image.format or "", image.format in ("JPEG", "MPO")
@@ -171,7 +171,7 @@ def _is_heic(data: bytes) -> bool:
     return data[4:8] == b"ftyp" and data[8:12] in HEIC_BRANDS and b"avif" not in data[12:40]
 
 
-def _with_heic() -> tuple[str, ...]:
+def heic_formats() -> tuple[str, ...]:
     try:
         import pillow_heif
     except ImportError:

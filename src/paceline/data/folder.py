@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from paceline.data.classlist import class_name
+from paceline.data.decode import heic_formats
 from paceline.data.source import Source, counts_text
 from paceline.errors import InputError
 
@@ -81,6 +82,9 @@ class Files(Source):
         self.path, self.class_names, self.ignored = path, class_names, ignored
         self.labels = np.asarray(labels, np.int32)
         self._root, self._files = os.path.join(path, ""), files
+        # A missing extra is better told now than at some step of the first epoch.
+        if any(file[-5:].lower() in (".heic", ".heif") for file in files):
+            heic_formats()
 
     def read(self, index: int) -> bytes:
         # Each system call hands the GIL over, and `open().read()` makes twice as many.

@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ class HostCache:
             return room.cache_folder("images")
         try:
             (folder := Path(self._options.cache_dir)).mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
             raise InputError(f"can't use --cache-dir {self._options.cache_dir}: {error.strerror}.") from None
         return folder

@@ -9,6 +9,7 @@ import io
 import itertools
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 
@@ -24,7 +25,8 @@ SEPARATORS = "\t,;| "
 ROWS_TO_JUDGE = 200
 ID_TITLES = ("id", "image", "imageid", "imagename", "img", "file", "filename", "filepath", "path", "name")
 LABEL_TITLES = ("label", "labels", "class", "classname", "classid", "category", "target", "predictionstring")
-SPREADSHEET_ERRORS = ("#N/A", "#REF!", "#VALUE!", "#NAME?")
+# How spreadsheets and pandas write a cell that has no value.
+_MISSING = re.compile(r"|NaN|[Nn]/[Aa]|NULL|#N/A|#[A-Z/0]+[!?]")
 _NUMBER = re.compile(r"[-+]?[0-9]+([.,][0-9]*)?([eE][-+]?[0-9]+)?")
 # Kaggle's ImageNet gives a class and a box for each object. The first class is the image's.
 _BOXES = re.compile(r"(n\d{8})( -?\d+){4}( .*)?")
@@ -114,13 +116,15 @@ def _find_ids(text: str, finder: FileFinder, is_list: bool) -> tuple[str, bool, 
 
 def _find_labels(path: str, header: list[str], rows: list[Row], ids: int) -> int:
     filled = sorted({column for _, cells in rows for column, cell in enumerate(cells) if cell} - {ids})
+    if not filled:
+        raise InputError(f"{path} names images but no classes. Add a column of them.")
     titled = [column for column, cell in enumerate(header) if column != ids and _title(cell) in LABEL_TITLES]
     if len(filled) == 1 or len(titled) == 1:
         return (titled if len(titled) == 1 else filled)[0]
     if plain := [column for column in titled if _title(header[column]) == "label"]:
         return plain[0]
     # A .lst has a key, one or more labels, and the path.
-    if filled == list(range(ids)) and filled and (not header or extension(path) == ".lst"):
+    if filled == list(range(ids)) and (not header or extension(path) == ".lst"):
         return 1
     raise InputError(
         f"{path} has {len(filled)} columns beside the images' names, so it isn't clear which holds the class. "
@@ -178,6 +182,10 @@ def _number(cell: str) -> float:
     return float(cell.replace(",", "."))
 
 
+def _plain(name: str) -> str:
+    return "".join(filter(str.isprintable, unicodedata.normalize("NFKC", name))).casefold().rstrip(".")
+
+
 def _label_numbers(path: str, cells: list[str], lines: list[int]) -> tuple[np.ndarray, list[str] | None]:
     if all(map(_NUMBER.fullmatch, set(cells))):
         numbers = class_numbers(np.array(list(map(_number, cells))), lambda n: f"{path}, line {lines[n]},")
@@ -187,10 +195,17 @@ def _label_numbers(path: str, cells: list[str], lines: list[int]) -> tuple[np.nd
                 f"{path} has the label {numbers.max()}, but the list beside it has {len(names)} names."
             )
         return numbers, names
+    words = Counter(cell for cell in cells if not _NUMBER.fullmatch(cell))
+    # One stray cell would turn all the numbers into names, which sort in another order.
+    if max(words.values()) == 1 and 2 * len(words) < len(cells):
+        stray = next(iter(words))
+        raise InputError(
+            f"{path}, line {lines[cells.index(stray)]}: '{stray}' is not a class number. Correct it."
+        )
     names, labels = number_by_name(cells)
     spelled: dict[str, str] = {}
     for name in names:
-        if (other := spelled.setdefault(name.casefold(), name)) != name and len(name) > 1:
+        if (other := spelled.setdefault(_plain(name), name)) != name and len(name) > 1:
             raise InputError(
                 f"{path} has the classes '{other}' (line {lines[cells.index(other)]}) and '{name}' (line "
                 f"{lines[cells.index(name)]}). Spell them alike, or give them different names."
@@ -209,7 +224,7 @@ def open_labelled_folder(folder: str, path: str) -> LabelledFolder:
         if len(found) != 1:
             problem = f"could be {found[0]} or {found[1]}" if found else f"is not an image in {folder}"
             raise InputError(f"{path}, line {line}: '{name}' {problem}. Correct the line or remove it.")
-        if not label or label in SPREADSHEET_ERRORS:
+        if _MISSING.fullmatch(label):
             raise InputError(f"{path}, line {line}: '{name}' has no class. Add it, or remove the line.")
         label = boxes[1] if (boxes := _BOXES.fullmatch(label)) else label
         earlier, other, _ = chosen.setdefault(found[0], (line, label, cells))

@@ -54,7 +54,8 @@ class Inputs:
         )
 
     def _fits_device(self, size: int, cache: HostCache) -> bool:
-        if size > MAX_RESIDENT_BYTES:
+        # Other back ends may copy a strided view before they index it.
+        if size > MAX_RESIDENT_BYTES or self.feed.device.type not in ("cpu", "cuda"):
             return False
         if self.feed.device.type == "cuda":
             return size <= torch.cuda.mem_get_info(self.feed.device)[0] // 8
@@ -86,8 +87,9 @@ class Inputs:
             scaled = data.all_jpeg and config.random_resized_crop and not (config.resize or config.pad_size)
             kept = Originals(source, data.sizes, rules.image_shape, config.min_random_area * scaled)
             what = "decoded training images"
-        if where := cache.provide(kept if wanted else None, bool(config.cache_size)):
-            data.notes.append(f"Cache: {what}, {where}")
+        where = cache.provide(kept if wanted else None, bool(config.cache_size))
+        if where or config.cache_size:
+            data.notes.append(f"Cache: {what}, {where or 'not kept'}")
         return Loader(
             source, rules, self._threads, self.feed.allocate, augmentation, config.seed, kept.picture
         )
