@@ -66,6 +66,11 @@ def ours(data, *flags, cores=1, epochs=1):
     return harness.steady_speed(out, skip=min(1, epochs - 1))
 
 
+def uncached(*flags, cores=1):
+    """A first epoch's work on the photos, once warm, as the peers are timed."""
+    return ours(photos(".rec"), "--cache", "off", *flags, cores=cores, epochs=2)
+
+
 def peer(name, *arguments):
     python = PACELINE[0] if name == "torchvision" else peer_python(name)
     return harness.run_peer(pinned(1, [python, PEERS / f"loading_{name}.py", *arguments]), ONE_THREAD)
@@ -95,7 +100,7 @@ def first_epoch():
     }
     return compare(
         "Original ImageNet JPEGs, first epoch, resized crop to 224 px and mirror, one core",
-        {"default flags, uint8": lambda: ours(photos(".rec"))},
+        {"uint8": uncached},
         peers,
         {"DALI, uint8": "1.3x", "MXNet, floats": "1.9x", "torchvision, floats": "2.2x (at least 2x)"},
     )
@@ -137,7 +142,7 @@ def cifar():
 def colour():
     return compare(
         "Colour jitter of 0.4 and PCA noise of 0.1, one core",
-        {"uint8": lambda: ours(photos(".rec"), *COLOUR)},
+        {"uint8": lambda: uncached(*COLOUR)},
         {"MXNet, floats": lambda: peer("mxnet", photos(".rec"), "float", "colour")},
         {"MXNet, floats": "2x"},
     )
@@ -146,8 +151,8 @@ def colour():
 def two_threads():
     return compare(
         "Original JPEGs on two cores",
-        {"two threads": lambda: ours(photos(".rec"), cores=2)},
-        {"one thread": lambda: ours(photos(".rec"))},
+        {"two threads": lambda: uncached(cores=2)},
+        {"one thread": uncached},
         {"one thread": "1.85x"},
     )
 
@@ -156,10 +161,9 @@ def packing():
     python = peer_python("mxnet")
     im2rec = next(python.parents[1].glob("lib/*/site-packages/mxnet/tools/im2rec.py"))
 
-    def speed(*commands):
+    def speed(command):
         start = time.perf_counter()
-        for command in commands:
-            run(pinned(2, command))
+        run(pinned(2, command))
         return PHOTOS / (time.perf_counter() - start)
 
     def theirs(threads):

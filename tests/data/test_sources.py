@@ -91,7 +91,10 @@ def test_parquet(tmp_path):
 
 def test_bad_parquet_files(tmp_path, monkeypatch):
     (tmp_path / "junk.parquet").write_bytes(b"PAR1 and no more")
+    write_parquet(garbled := tmp_path / "garbled.parquet", IMAGES[:1], [0])
+    garbled.write_bytes(garbled.read_bytes().replace(b"label", b"la\xffel"))
     for path, words in [
+        (str(garbled), "as Parquet"),
         (write_parquet(tmp_path / "a.parquet", IMAGES[:1], [-1]), "label -1"),
         (write_parquet(tmp_path / "b.parquet", IMAGES[:2], [0, None]), "in every row"),
         (write_parquet(tmp_path / "c.parquet", [None], [0]), "not paths"),

@@ -56,9 +56,12 @@ def recolour(image: np.ndarray, options: AugmentOptions, draws: Sequence[float])
 
 def _add(image: np.ndarray, shifts: Sequence[float]) -> None:
     rows = image.reshape(len(image), -1)
-    # OpenCV's addition of a row is vectorised, and its addition of a colour is not.
-    row = np.tile(np.rint(shifts).astype(np.int16), (len(image), image.shape[1]))
-    cv2.add(rows, row, rows, dtype=cv2.CV_8U)
+    # OpenCV is quick only on two uint8 arrays: adding a colour, or signed values, takes ten times as long.
+    for sign, apply in ((1, cv2.add), (-1, cv2.subtract)):
+        if any(colour := bytes(min(255, max(0, sign * round(shift))) for shift in shifts)):
+            apply(
+                rows, np.frombuffer(colour * (image.size // len(colour)), np.uint8).reshape(rows.shape), rows
+            )
 
 
 def _brighten(image: np.ndarray, factor: float) -> None:

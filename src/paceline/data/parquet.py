@@ -100,5 +100,7 @@ def parquet_shard(path: str) -> Shard:
         with pyarrow.parquet.ParquetFile(path) as table, indexes.entry([path]) as stem:
             labels, names = _labels(path, table)
             return Shard(path, _indexed(path, table, labels, stem), names, str(stem.with_suffix(".bin")))
-    except (pyarrow.ArrowException, OSError) as error:
+    except InputError:
+        raise
+    except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"can't read {path} as Parquet: {str(error).strip().rstrip('.')}.") from None

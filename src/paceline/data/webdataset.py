@@ -83,13 +83,12 @@ def tar_shard(path: str) -> Shard:
             )
         try:
             with open(path, "rb") as file:
-                rows = np.fromiter(_samples(file, path), indexes.ROW)
+                return np.fromiter(_samples(file, path), indexes.ROW)
+        except InputError:
+            raise
         except (tarfile.TarError, ValueError, OverflowError) as error:
-            if isinstance(error, InputError):
-                raise
             raise InputError(
                 f"{path} is truncated or not a plain tar file: {error}. Copy it again."
             ) from None
-        return rows
 
     return Shard(path, indexes.cached([path], build), names_beside(path))
