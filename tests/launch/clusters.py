@@ -5,15 +5,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 from helpers import wait_until
 
 SGE_SHARE = Path("/usr/share/gridengine")
 SGE_LIB = Path("/usr/lib/gridengine")
 
 
-def missing(*programs):
-    absent = [name for name in programs if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")]
-    return f"{absent[0]} is not installed (.ci/services installs it)" if absent else None
+def require(*programs):
+    for name in programs:
+        if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin"):
+            pytest.skip(f"{name} is not installed (.ci/services installs it)")
 
 
 def on_head(net, env, *words, check=True):
@@ -24,6 +26,7 @@ def on_head(net, env, *words, check=True):
 
 def start_slurm(net):
     """Start slurmctld on the head and slurmd on each host. Returns the variables that clients need."""
+    require("slurmctld", "slurmd", "srun", "munged")
     folder = net.folder / "slurm"
     folder.mkdir()
     nodes = "".join(f"NodeName={host.name} NodeAddr={host.address} CPUs=4\n" for host in net.hosts)
@@ -47,7 +50,6 @@ MailProg=/bin/true
 MpiDefault=none
 ReturnToService=2
 {nodes}PartitionName=main Nodes=ALL Default=YES State=UP
-PartitionName=closed Nodes=ALL State=DOWN
 """)
     env = {"SLURM_CONF": str(folder / "slurm.conf")}
     quiet = {"env": os.environ | env, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
@@ -61,13 +63,14 @@ PartitionName=closed Nodes=ALL State=DOWN
     net.head.daemon("/usr/sbin/slurmctld", "-D", **quiet)
     for host in net.hosts:
         host.daemon("/usr/sbin/slurmd", "-D", "-N", host.name, **quiet)
-    states = lambda: on_head(net, env, "sinfo", "-h", "-N", "-p", "main", "-o", "%t", check=False).split()  # noqa: E731
-    wait_until(lambda: states() == ["idle"] * len(net.hosts), 60)
+    sinfo = ("sinfo", "--noheader", "--Node", "--format=%t")
+    wait_until(lambda: on_head(net, env, *sinfo, check=False).split() == ["idle"] * len(net.hosts), 60)
     return env
 
 
 def start_grid_engine(net):
     """Start a cell with the queue all.q and the parallel environments `mpi` (with qrsh) and `loose`."""
+    require("sge_qmaster", "sge_execd", "qconf")
     root = net.folder / "sge"
     common = root / "default/common"
     for folder in (common, root / "qmaster/job_scripts", root / "execd", root / "db"):

@@ -32,11 +32,10 @@ def resolve(command: list[str]) -> list[str]:
     if command[0] == "paceline" or command[0].startswith("paceline.launch."):
         return [sys.executable, "-P", "-m", *command]
     if len(command) == 1:
-        return (
-            ["cmd", "/c", *command]
-            if sys.platform == "win32"
-            else [shutil.which("bash") or "sh", "-c", *command]
-        )
+        if sys.platform == "win32":
+            return ["cmd", "/c", *command]
+        # Debian's bash would read ~/.bashrc again below sshd, and undo --env and --setup.
+        return ["bash", "--norc", "-c", *command] if shutil.which("bash") else ["sh", "-c", *command]
     return ["env", *command] if re.match(r"\w+=", command[0]) else command
 
 

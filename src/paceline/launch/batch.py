@@ -36,7 +36,7 @@ def batch_script(job: Job, launcher: BatchLauncher) -> str:
     assert job.options.num_workers
     log_dir = job.log_path()
     requests = [
-        *launcher.requests(job.options, job.options.num_workers, QUEUE_LOG),
+        *launcher.requests(job.options, job.options.num_workers),
         *job.options.scheduler_option,
     ]
     lines = [
@@ -48,6 +48,11 @@ def batch_script(job: Job, launcher: BatchLauncher) -> str:
         module_script(job, "headless", shlex.quote(str(log_dir)), folder=os.getcwd()),
     ]
     return "\n".join(lines) + "\n"
+
+
+def submission(job: Job, launcher: BatchLauncher) -> list[str]:
+    """To be run in the log folder."""
+    return [*launcher.submit_command(job.log_path() / QUEUE_LOG), SCRIPT_FILE]
 
 
 def claim_log_dir(job: Job) -> Path:
@@ -68,11 +73,12 @@ def submit(job: Job, launcher: BatchLauncher) -> int:
         forget = Tether(["rm", "-f", str(log_dir / JOB_FILE)])
         cleanup.callback(forget.pull)
         already = (log_dir / OUTPUT_FILE).stat().st_size
-        answer = ask([*launcher.submit_command, SCRIPT_FILE], cwd=str(log_dir))
+        command = submission(job, launcher)
+        answer = ask(command, cwd=str(log_dir))
         match = re.search(r"^\d[\w.\[\]@-]*", answer.stdout, re.MULTILINE)
         if answer.returncode or not match:
             said = (answer.stderr + answer.stdout).strip()
-            raise PacelineError(f"{launcher.submit_command[0]} refused {log_dir / SCRIPT_FILE}: {said}")
+            raise PacelineError(f"{command[0]} refused {log_dir / SCRIPT_FILE}: {said}")
         job_id, cancel = match[0], [launcher.cancel_command, match[0]]
         if job.options.detach:
             forget.release()

@@ -24,6 +24,9 @@ def module_script(job: Job, module: str, arguments: str = "", folder: str | None
     no_python = say(f"there is no {job.python} here: name this host's interpreter with --python")
     # A relative folder starts from the home folder, as it does for rsync.
     lines = [f"cd 2>/dev/null; cd {remote_path(folder)} 2>/dev/null || {no_folder}"]
+    # An interpreter from a module, or a Paceline that isn't installed, doesn't start without these.
+    for name in sorted(job.defaults.keys() & {"LD_LIBRARY_PATH", "PYTHONPATH"}):
+        lines.append(f'[ -n "${name}" ] || export {name}={shlex.quote(job.defaults[name])}')
     if setup := job.options.setup:
         lines.append(f"eval {shlex.quote(setup)} >&2 </dev/null || {{ {say('--setup failed')}; exit 1; }}")
     lines.append(f"command -v {python} >/dev/null || {{ {no_python}; exit 127; }}")

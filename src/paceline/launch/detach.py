@@ -16,9 +16,9 @@ from paceline.launch.bootstrap import agent_script, for_standard_input, module_s
 from paceline.launch.callback import TICKET_VARIABLE
 from paceline.launch.hosts import Host
 from paceline.launch.job import Job
-from paceline.launch.launchers.ssh import NO_PROMPTS, Ssh, explain, remote_shell, user_options
+from paceline.launch.launchers.ssh import NO_PROMPTS, Ssh, explain, remote_shell, ssh_client, user_options
 from paceline.launch.sync import MAX_AT_ONCE, sync_folder
-from paceline.launch.tether import Helpers
+from paceline.launch.tether import Helpers, Tether
 
 JOB_VARIABLE = "PACELINE_JOB"
 RECEIPT = "PACELINE STARTED "
@@ -58,12 +58,14 @@ def detach_over_ssh(job: Job) -> int:
         if not (match := re.search(f"{RECEIPT}(.*)", said)):
             raise PacelineError(f"{hosts[0].login}: could not start{explain(said.splitlines())}")
         log_dir, ticket = json.loads(match[1])
-        stop = f"touch {shlex.quote(os.path.join(log_dir, STOP_FILE))}"
+        # Until the user has been told how to stop the job, it ends with this process.
+        stop = shlex.join(["touch", os.path.join(log_dir, STOP_FILE)])
+        tether = Tether([*ssh_client(job.options, hosts[0]), "-n", "--", hosts[0].name, stop])
         scripts = [agent_script(job, f"@{slot} detach") for slot in range(len(hosts))]
         try:
             list(pool.map(run_on, hosts, scripts, [{TICKET_VARIABLE: ticket}] * len(hosts)))
-        except PacelineError:
-            run_on(hosts[0], stop, {})
-            raise
+            tether.release()
+        finally:
+            tether.pull()
     announce_detached(log_dir, job, hosts[0])
     return 0

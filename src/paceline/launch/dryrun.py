@@ -1,12 +1,11 @@
 """--dry-run: what a launch would do, from the same functions that do it. Values of --env are left out."""
 
 import dataclasses
-import os
 import shlex
 import textwrap
 from typing import Any
 
-from paceline.launch.batch import SCRIPT_FILE, batch_script
+from paceline.launch.batch import batch_script, submission
 from paceline.launch.hosts import Host
 from paceline.launch.job import Job
 from paceline.launch.launchers.base import BatchLauncher, Launcher
@@ -21,7 +20,7 @@ def plan(job: Job, launcher: Launcher) -> dict[str, Any]:
         script = next((start.script for start in starts if start.script), None)
     else:
         assert isinstance(launcher, BatchLauncher) and job.options.num_workers
-        commands = [[*launcher.submit_command, os.path.join(job.log_dir, SCRIPT_FILE)]]
+        commands = [submission(job, launcher)]
         script = batch_script(job, launcher)
         job = dataclasses.replace(job, hosts=[Host(f"<node {n}>") for n in range(job.options.num_workers)])
     placement = job.placement()

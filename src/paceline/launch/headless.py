@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from paceline.errors import PacelineError
-from paceline.files import atomic
+from paceline.files import atomic, read_text
 from paceline.launch.batch import JOB_FILE, OUTPUT_FILE, STATUS_FILE, STOP_FILE, claim_log_dir
 from paceline.launch.detach import JOB_VARIABLE, RECEIPT, announce_detached
 from paceline.launch.fleet import open_port
@@ -52,7 +52,7 @@ def record(log_dir: Path, run: Callable[[], int]) -> int:
 
 
 def run_in_allocation(log_dir: Path) -> int:
-    job = Job.from_json((log_dir / JOB_FILE).read_text())
+    job = Job.from_json(read_text(str(log_dir / JOB_FILE), "job description"))
     hosts = LAUNCHERS[job.launcher]().allocation(os.environ)
     if not hosts:
         raise PacelineError(f"this script has to run as a {job.launcher} job")

@@ -29,6 +29,10 @@ def notice(text: str) -> None:
     emit(2, os.fsencode(f"paceline: {text}\n"))
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 class Transcript:
     """What one process prints: shown with its label, kept in a file, and its last errors remembered."""
 

@@ -15,7 +15,7 @@ from paceline.launch.job import Job
 from paceline.launch.launchers import LAUNCHERS
 from paceline.launch.launchers.ssh import explain
 from paceline.launch.link import Message
-from paceline.launch.output import Transcript, notice
+from paceline.launch.output import Transcript, counted, notice
 from paceline.launch.processes import Process, job_variables, list_processes, own_variables, start_request
 from paceline.launch.supervise import describe_exit, exit_status, on_stop_signals
 from paceline.launch.sync import sync_folder
@@ -128,13 +128,14 @@ def prepare(fleet: Fleet) -> Wiring:
 
 def run_job(job: Job, port: Port | None = None) -> int:
     """Run the job to its end. With `port`, someone else copies the folder and starts the agents."""
-    log_dir = job.make_log_dir()
     if job.options.sync_dst_dir and not port:
         sync_folder(job)
     fleet = Fleet(job, LAUNCHERS[job.launcher](), port)
     with on_stop_signals(fleet.interrupt), fleet:
         wiring = prepare(fleet)
-        attempt = Attempt(fleet, log_dir)
+        attempt = Attempt(fleet, job.make_log_dir())
+        workers, hosts = counted(len(job.roles()["worker"]), "worker"), counted(len(fleet.agents), "host")
+        notice(f"starting {workers} on {hosts}, with logs in {job.log_dir}")
         attempt.start(wiring)
         try:
             failure = attempt.watch()

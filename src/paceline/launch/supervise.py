@@ -37,6 +37,7 @@ class Supervised:
             stderr=output,
             start_new_session=True,
         )
+        self._waiting = threading.Lock()
         self.stdout, self.stderr = self._keeper.stdout, self._keeper.stderr
         self._tell(json.dumps([list(command), dict(environment), dict(secrets or {})]).encode() + b"\n")
 
@@ -54,11 +55,14 @@ class Supervised:
 
     def wait(self) -> int:
         """Wait until the command and its descendants are gone. Returns its status, or -N for signal N."""
-        returncode = self._keeper.wait()
-        if sys.platform != "win32":
-            # For a keeper that was killed itself, and for systems where it can't adopt orphans.
-            keeper.send(-self._keeper.pid, signal.SIGKILL)
-        return returncode
+        with self._waiting:
+            if self._keeper.returncode is None:
+                self._keeper.wait()
+                if sys.platform != "win32":
+                    # For a keeper that was killed itself, and for systems where it can't adopt orphans.
+                    # Only now: later, the number may be another program's.
+                    keeper.send(-self._keeper.pid, signal.SIGKILL)
+            return self._keeper.returncode
 
 
 def exit_status(returncode: int) -> int:
@@ -134,8 +138,7 @@ def run_together(command: Sequence[str], environments: Sequence[Mapping[str, str
                 continue
             status = exit_status(-code if index is None else code)
             if index is not None and code < 0:
-                rank = environments[index].get("RANK", index)
-                os.write(2, f"paceline: rank {rank} {describe_exit(code)}\n".encode())
+                os.write(2, f"paceline: local process {index} {describe_exit(code)}\n".encode())
             for process in processes:
                 process.stop(code if index is None else signal.SIGTERM)
     return status

@@ -13,7 +13,7 @@ from paceline.launch.bootstrap import remote_path
 from paceline.launch.hosts import Host
 from paceline.launch.job import Job
 from paceline.launch.launchers.ssh import NO_PROMPTS, Ssh, explain, ssh_client, was_too_busy
-from paceline.launch.output import notice
+from paceline.launch.output import counted, notice
 from paceline.launch.tether import Helpers
 
 LEFT_OUT = re.compile(
@@ -44,7 +44,7 @@ class Selection:
         amount = f"{self.size / 1e6:,.1f} MB" if self.size >= 1e6 else f"{self.size / 1e3:.1f} kB"
         names = ", ".join(sorted(self.left_out)[:8]) + (", ..." if len(self.left_out) > 8 else "")
         skipped = f"; left out, unless --sync-include names them: {names}" if names else ""
-        return f"{self.files} files, {amount}{skipped}"
+        return f"{counted(self.files, 'file')}, {amount}{skipped}"
 
 
 def matches(path: str, patterns: Sequence[str]) -> bool:
@@ -134,7 +134,7 @@ def describe_sync(job: Job) -> Selection:
 
 def sync_folder(job: Job) -> None:
     chosen, hosts = describe_sync(job), job.busy_hosts()
-    notice(f"copying this folder to {job.folder} on {len(hosts)} host{'s' * (len(hosts) > 1)}: {chosen}")
+    notice(f"copying this folder to {job.folder} on {counted(len(hosts), 'host')}: {chosen}")
     listing = b"".join(os.fsencode(f"./{path}\0") for path in chosen.paths)
 
     def copy(host: Host) -> tuple[int, str]:

@@ -51,7 +51,8 @@ def choose(options: LaunchOptions) -> tuple[str, list[Host]]:
             raise InputError("--launcher ssh needs a hostfile: give -H FILE, with a host on each line")
         if name == "mpi" and (odd := [host for host in hosts if host.user or host.port]):
             raise InputError(
-                f"mpirun takes plain host names, not {odd[0].login}: write counts as slots=N, and put users and ports into ~/.ssh/config"
+                f"mpirun takes plain host names, not {odd[0].login}:"
+                f" write counts as slots=N, and put users and ports into ~/.ssh/config"
             )
         return name, hosts
     if listed:

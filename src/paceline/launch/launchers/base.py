@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 from paceline.config.launch import LaunchOptions
@@ -58,11 +59,14 @@ class BatchLauncher(Launcher):
         "scheduler_option",
     )
     directive: ClassVar[str]
-    submit_command: ClassVar[tuple[str, ...]]
     cancel_command: ClassVar[str]
 
-    def requests(self, options: LaunchOptions, nodes: int, log: str) -> list[str]:
-        """The batch script's options. `log` is a plain file name, in the folder of submission."""
+    def requests(self, options: LaunchOptions, nodes: int) -> list[str]:
+        """The batch script's options."""
+        raise NotImplementedError
+
+    def submit_command(self, log: Path) -> list[str]:
+        """The words before the script's name. They run in the folder of `log`, the scheduler's own output."""
         raise NotImplementedError
 
     def has_ended(self, job_id: str) -> bool:

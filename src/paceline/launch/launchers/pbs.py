@@ -33,7 +33,6 @@ def is_torque() -> bool:
 
 class Pbs(BatchLauncher):
     directive = "#PBS"
-    submit_command = ("qsub",)
     cancel_command = "qdel"
 
     def allocation(self, environ: Mapping[str, str]) -> list[Host] | None:
@@ -71,9 +70,9 @@ class Pbs(BatchLauncher):
         write_private(ticket_path(job), ticket)
         return {}
 
-    def requests(self, options: LaunchOptions, nodes: int, log: str) -> list[str]:
+    def requests(self, options: LaunchOptions, nodes: int) -> list[str]:
         cores, gpus = options.cores_per_node or 1, options.gpus_per_node
-        lines = ["-N paceline", "-S /bin/sh", "-j oe", f"-o {log}"]
+        lines = ["-N paceline", "-S /bin/sh", "-j oe"]
         # A site's own resources, such as memory, go into the same statement, so the user's replaces ours.
         if not any(re.search(r"\b(select|nodes)=", option) for option in options.scheduler_option):
             if is_torque():
@@ -92,6 +91,9 @@ class Pbs(BatchLauncher):
         if seconds := options.walltime:
             lines.append(f"-l walltime={clock(seconds)}")
         return lines
+
+    def submit_command(self, log: Path) -> list[str]:
+        return ["qsub", "-o", log.name]
 
     def has_ended(self, job_id: str) -> bool:
         answer = ask(["qstat", "-f", job_id])

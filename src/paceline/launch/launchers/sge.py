@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from pathlib import Path
 
 from paceline.config.launch import LaunchOptions
 from paceline.errors import PacelineError
@@ -27,7 +28,6 @@ def can_start_tasks(job: Job) -> bool:
 class GridEngine(BatchLauncher):
     queue_options = (*BatchLauncher.queue_options, "parallel_environment")
     directive = "#$"
-    submit_command = ("qsub", "-terse")
     cancel_command = "qdel"
 
     def allocation(self, environ: Mapping[str, str]) -> list[Host] | None:
@@ -50,9 +50,9 @@ class GridEngine(BatchLauncher):
             for host in job.busy_hosts()
         ]
 
-    def requests(self, options: LaunchOptions, nodes: int, log: str) -> list[str]:
+    def requests(self, options: LaunchOptions, nodes: int) -> list[str]:
         slots = nodes * (options.cores_per_node or 1)
-        lines = ["-N paceline", "-S /bin/sh", "-cwd", "-j y", f"-o {log}"]
+        lines = ["-N paceline", "-S /bin/sh", "-cwd", "-j y"]
         if slots > 1 or options.parallel_environment:
             lines.append(f"-pe {options.parallel_environment or 'mpi'} {slots}")
         if options.queue:
@@ -62,6 +62,9 @@ class GridEngine(BatchLauncher):
         if options.gpus_per_node:
             lines.append(f"-l gpu={options.gpus_per_node}")
         return lines
+
+    def submit_command(self, log: Path) -> list[str]:
+        return ["qsub", "-terse", "-o", log.name]
 
     def has_ended(self, job_id: str) -> bool:
         answer = ask(["qstat", "-j", job_id])

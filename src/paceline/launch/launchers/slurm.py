@@ -1,6 +1,7 @@
 """Slurm: srun inside an allocation, sbatch outside."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 from paceline.config.launch import LaunchOptions
 from paceline.launch.bootstrap import agent_script
@@ -12,7 +13,6 @@ from paceline.launch.tether import ask
 
 class Slurm(BatchLauncher):
     directive = "#SBATCH"
-    submit_command = ("sbatch", "--parsable")
     cancel_command = "scancel"
 
     def allocation(self, environ: Mapping[str, str]) -> list[Host] | None:
@@ -35,8 +35,8 @@ class Slurm(BatchLauncher):
         ]
         return [Start(command, hosts)]
 
-    def requests(self, options: LaunchOptions, nodes: int, log: str) -> list[str]:
-        lines = ["--job-name=paceline", f"--nodes={nodes}", "--ntasks-per-node=1", f"--output={log}"]
+    def requests(self, options: LaunchOptions, nodes: int) -> list[str]:
+        lines = ["--job-name=paceline", f"--nodes={nodes}", "--ntasks-per-node=1"]
         if options.queue:
             lines.append(f"--partition={options.queue}")
         if seconds := options.walltime:
@@ -46,6 +46,9 @@ class Slurm(BatchLauncher):
         if options.cores_per_node:
             lines.append(f"--cpus-per-task={options.cores_per_node}")
         return lines
+
+    def submit_command(self, log: Path) -> list[str]:
+        return ["sbatch", "--parsable", f"--output={str(log).replace('%', '%%')}"]
 
     def has_ended(self, job_id: str) -> bool:
         answer = ask(["squeue", "--noheader", "--format=%T", f"--jobs={job_id}"])

@@ -24,6 +24,7 @@ ADVICE = {
     "timed out|No route to host|Network is unreachable": "Check that the host is up and can be reached.",
     "No module named '?paceline|Unknown option: -P": "Install Paceline there, with Python 3.11 or later,"
     " or name another interpreter with --python.",
+    "Too many levels of symbolic links": "A folder is a link there: leave it out with --sync-exclude.",
     "rsync: (command )?not found": "Install rsync there.",
 }
 
