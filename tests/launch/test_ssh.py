@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 from helpers import Job, summary, wait_until
 from launch.support import (
@@ -253,4 +254,15 @@ dist.all_reduce(total)
     assert sorted(labelled(result.out)) == [("node0:0", "3"), ("node1:1", "3")]
     report = result.err.partition("paceline: error: ")[2]
     assert result.status and report.startswith("worker 1 (rank 1) on node1") and "the real cause" in report
+    assert_all_gone(net)
+
+
+def test_a_killed_device_process_is_the_first_cause(net):
+    job = over(net, "paceline", *TRAIN, "--num-epochs", 100_000, "-g", 2, run=start)
+    next(line for line in job.process.stdout if "Epoch[1]" in line)
+    workers = [pid for pid, line in net.hosts[1].processes().items() if "-m paceline train" in line]
+    os.kill(max(workers, key=lambda pid: len(psutil.Process(pid).parents())), signal.SIGKILL)
+    result = job.finish()
+    report = result.err.rpartition("\npaceline: error: ")[2]
+    assert result.status and report.startswith("worker 1 (rank 1) on node1") and "SIGKILL" in report
     assert_all_gone(net)

@@ -41,7 +41,8 @@ def test_a_process_that_ignores_the_signal_is_killed():
     job = own(f"trap '' INT TERM; {LINGER}")
     await_lingering(2)
     job.process.send_signal(signal.SIGINT)
-    assert job.finish(30).status == 130
+    result = job.finish(30)
+    assert (result.status, result.err) == (130, "")
 
 
 def test_a_finished_command_leaves_no_daemon():

@@ -23,7 +23,7 @@ from paceline.launch.sync import sync_folder
 # How a process fails when the real trouble is at a peer.
 LOST_A_PEER = re.compile(
     r"Connection (closed|reset) by (remote )?peer|DistNetworkError|ncclRemoteError|remote process exited"
-    r"|Connection was likely closed|Broken pipe"
+    r"|Connection was likely closed|Broken pipe|lost contact with another process"
 )
 # A process that has raised closes its sockets well before it exits, so its peers may exit first.
 WAIT_FOR_CAUSE_S = 3.0
@@ -37,7 +37,8 @@ class Failure:
     status: int
 
     def is_consequence(self) -> bool:
-        return bool(LOST_A_PEER.search(self.details[-2000:]))
+        # A worker whose own device process was killed has lost a peer too, but is the cause.
+        return bool(LOST_A_PEER.search(self.details[-2000:])) and " was killed by " not in self.details
 
 
 class Attempt:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from paceline.launch import keeper
@@ -119,7 +120,7 @@ def run_together(command: Sequence[str], environments: Sequence[Mapping[str, str
     """
     # (index, return code) of a process, or (None, signal). SimpleQueue.put is safe in a signal handler.
     events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
-    status = 0
+    status, sent, kill_time = 0, 0, 0.0
     with on_stop_signals(lambda signum: events.put((None, signum))):
         processes = [Supervised(command, environment) for environment in environments]
         for number in range(len(processes)):
@@ -134,11 +135,13 @@ def run_together(command: Sequence[str], environments: Sequence[Mapping[str, str
             except queue.Empty:
                 continue
             running -= index is not None
-            if status or not code:
-                continue
-            status = exit_status(-code if index is None else code)
-            if index is not None and code < 0:
+            # A killed process may be reported after a peer that missed it, and still has to be named.
+            by_us = status and (code == -sent or time.monotonic() > kill_time)
+            if index is not None and code < 0 and not by_us:
                 os.write(2, f"paceline: local process {index} {describe_exit(code)}\n".encode())
-            for process in processes:
-                process.stop(code if index is None else signal.SIGTERM)
+            if code and not status:
+                status = exit_status(-code if index is None else code)
+                sent, kill_time = code if index is None else signal.SIGTERM, time.monotonic() + keeper.GRACE_S
+                for process in processes:
+                    process.stop(sent)
     return status
