@@ -37,6 +37,7 @@ def train_here(tmp_path, monkeypatch):
     from paceline.config.load import from_command_line
     from paceline.kv.placement import read_placement
     from paceline.train.run import Run
+    from paceline.train.stopping import Stopping
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -46,7 +47,7 @@ def train_here(tmp_path, monkeypatch):
 
         torch.set_num_threads(1)
         config = from_command_line(["--gpus", "", "--out", str(out), *map(str, arguments)])
-        Run(config, read_placement(), time.time()).execute(lambda: False)
+        Run(config, read_placement(), time.time(), Stopping()).execute([], lambda: False)
         return tmp_path / out
 
     return train

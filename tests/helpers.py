@@ -106,6 +106,10 @@ class Job:
             list(map(str, command)), env=environment, cwd=cwd, stdin=stdin, stdout=-1, stderr=-1, text=True
         )
 
+    def read_until(self, words):
+        while words not in (line := self.process.stdout.readline()):
+            assert line, self.finish().err
+
     def finish(self, seconds=240):
         """Wait for the end, and check that no process is left."""
         try:
@@ -143,9 +147,9 @@ def train_nodes(*per_node):
             job.kill()
 
 
-def run_ranks(count, script, *arguments):
+def run_ranks(count, script, *arguments, env=None):
     """Run a script on several ranks with torchrun's variables, and return each one's result."""
-    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count}
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count} | (env or {})
     jobs = [
         Job([sys.executable, script, *arguments], env | {"RANK": rank, "GROUP_RANK": rank})
         for rank in range(count)

@@ -1,6 +1,9 @@
 """Networks for `--network nets.py:NAME`."""
 
 import os
+import signal
+import sys
+import time
 
 import torch
 from torch import nn
@@ -29,25 +32,47 @@ class Viewing(nn.Module):
 
 
 class Fault(nn.Module):
-    """FAULT="kind device first last" strikes that device in those training passes, counted from 1."""
+    """FAULT="kind rank first last [validation]" strikes that rank in those passes of its process, from 1.
 
-    def __init__(self):
+    Under the launcher, only the job's first attempt is struck.
+    """
+
+    def __init__(self, net):
         super().__init__()
-        self.kind, device, first, last = os.environ["FAULT"].split()
-        self.passes = (
-            range(int(first), int(last) + 1) if os.environ.get("PACELINE_DEVICE", "0") == device else ()
-        )
+        self.net = net
+        self.kind, rank, first, last, *self.in_validation = os.environ["FAULT"].split()
+        is_struck = os.environ.get("PACELINE_DEVICE", os.environ.get("RANK", "0")) == rank
+        is_first_attempt = os.environ.get("PACELINE_RESTARTS", "0") == "0"
+        self.passes = range(int(first), int(last) + 1) if is_struck and is_first_attempt else ()
         self.seen = 0
+        self.has_trained = False
 
     def forward(self, x):
-        if self.training and torch.is_grad_enabled():
+        is_training = self.training and torch.is_grad_enabled()
+        self.has_trained |= is_training
+        if self.has_trained and is_training != bool(self.in_validation):
             self.seen += 1
             if self.seen in self.passes:
-                if self.kind == "raise":
-                    raise ZeroDivisionError("a fault in the user's network")
-                return x * float("inf")
-        return x
+                x = self.strike(x)
+        return self.net(x)
+
+    def strike(self, x):
+        if self.kind == "raise":
+            raise ZeroDivisionError("a fault in the user's network")
+        if self.kind.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, self.kind))
+        if self.kind == "hang":
+            time.sleep(1000)
+        if self.kind == "slow":
+            print("slow pass", file=sys.stderr)
+            time.sleep(0.5)
+        if self.kind == "poison":
+            self.net[0].bias.data.fill_(float("nan"))
+        return x * float("inf") if self.kind == "inf" else x
 
 
 def faulty(num_classes):
-    return nn.Sequential(Fault(), normed(num_classes))
+    """Its middle layer is large enough to be compressed."""
+    net = normed(num_classes)
+    net[-1] = nn.Sequential(nn.Linear(4, 48), nn.Tanh(), nn.Linear(48, 48), nn.Linear(48, num_classes))
+    return Fault(net)

@@ -22,6 +22,12 @@ class LostContact(PacelineError):
     exit_status = 69
 
 
+class Paused(PacelineError):
+    """The run was asked to stop, has saved, and can continue."""
+
+    exit_status = 75
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the closest known words, with a space in front; empty if none is close."""
     close = difflib.get_close_matches(word, list(known), n=3)

@@ -213,7 +213,7 @@ def test_reading_reports_each_epoch_and_lists_damage_once(tmp_path, train_here):
     (root / "red/3.png").write_bytes(b"")
     flags = ("--data-train", root, "--test-io", 1, "--batch-size", 5, "--disp-batches", 2)
     run = train_here(*flags, "--epochs", 3)
-    assert [(record["epoch"], record["count"]) for record in metrics(run, "train")] == [
+    assert [(record["epoch"], record["count"]) for record in metrics(run, "read")] == [
         (0, 23),
         (1, 23),
         (2, 23),

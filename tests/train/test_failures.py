@@ -69,8 +69,7 @@ def endless(rec, out, *flags):
             *flags,
         ]
     )
-    while "Speed" not in (line := job.process.stdout.readline()):
-        assert line, job.finish().err
+    job.read_until("Speed")
     return job
 
 
@@ -89,5 +88,5 @@ def test_a_stopped_run_says_so(rec, tmp_path, number, devices):
     job = endless(rec, tmp_path, "-g", devices)
     job.process.send_signal(number)
     result = job.finish(20)
-    assert result.status == 128 + number and "Traceback" not in result.err
+    assert result.status == 75 and "Traceback" not in result.err
     assert summary(tmp_path)["status"] == "interrupted"

@@ -85,7 +85,7 @@ def test_saved_settings_repeat_the_run(rec, train_here):
 def test_another_runs_folder_is_left_alone(rec, train_here):
     out = train_here("--data-train", rec, *SMALL, "--max-steps", 1)
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
-    with pytest.raises(InputError, match="another --out"):
+    with pytest.raises(InputError, match="holds a different run"):
         train_here("--data-train", rec, *SMALL, "--max-steps", 1, "--lr", 0.5)
     assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
 

@@ -13,6 +13,7 @@ COMMANDS = {
     "launch": "run a command on several workers: locally, over ssh or on a cluster",
     "pack": "write images into a .rec file",
     "check": "look for problems in a data set",
+    "bandwidth": "time the exchange of a network's gradients",
     "doctor": "check that hosts are ready for a job",
 }
 

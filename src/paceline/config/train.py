@@ -200,7 +200,13 @@ class ProcessOptions(Settings):
 class OutputOptions(Settings):
     """Output."""
 
-    out: str = option("", PATH, "The run folder.", auto="a new one under runs/", per_host=True)
+    out: str = option(
+        "",
+        PATH,
+        "The run folder. The same command goes on from the newest checkpoint there.",
+        auto="a new one under runs/",
+        per_host=True,
+    )
     disp_batches: int = option(20, integer(1), "Report every so many batches.")
     top_k: int = option(0, integer(0, MAX_CLASSES), "Also report the top-K accuracy.")
     loss: tuple[str, ...] = option(
@@ -222,6 +228,14 @@ class OutputOptions(Settings):
     save_period: int = option(1, integer(1), "Save one every so many epochs.")
     load_epoch: int | None = option(
         None, integer(0, 10**6), "Go on from the prefix's checkpoint of this epoch."
+    )
+    checkpoint_seconds: float = option(
+        300.0, number(), "Save a checkpoint in the run folder this often, and at the end of each epoch."
+    )
+    stall_seconds: float = option(
+        600.0,
+        number(1),
+        "A process that takes longer for one batch, compilation aside, prints its stack and fails.",
     )
     config: str = option("", PATH, "A TOML file of these options. Flags beat it.", per_host=True)
     recipe: str = option("classic", choice(*RECIPES), "A preset of options. Flags and --config beat it.")

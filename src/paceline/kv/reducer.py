@@ -35,6 +35,9 @@ class Reducer:
         loss_scale: torch.Tensor | None = None,
     ) -> None:
         self.expected_passes = 1
+        # A rank's votes ride along with a step's exchange, and `verdicts` is then whether any rank cast each.
+        self.votes: list[bool] = []
+        self.verdicts: list[bool] = []
         self._parameters = parameters = list(order)
         self._parameter_groups = parameter_groups
         self._group = group
@@ -145,6 +148,7 @@ class Reducer:
         gradients = [parameter.grad for parameter in self._parameters if parameter.grad is not None]
         if gradients and not self._passes:
             raise RuntimeError(NOT_THROUGH_MODEL)
+        self.verdicts = self.votes
         if self._exchange or self._passes > 1:
             gradients = self._finish_buckets()
         elif gradients and self._loss_scale is not None:
@@ -157,9 +161,12 @@ class Reducer:
         self._close_pass()
         # Counts are known on the host, so agreeing on them never waits for a GPU.
         used = [id(parameter) in self._used for parameter in self._parameters]
-        tally = torch.tensor([self._samples, self._first_round is not None, *used], dtype=torch.int32)
+        tally = torch.tensor(
+            [self._samples, self._first_round is not None, *used, *self.votes], dtype=torch.int32
+        )
         self._finish_round(meanwhile=lambda: self._group.sum_(tally))
-        samples, second_rounds, *users = tally.tolist()
+        samples, second_rounds, *counts = tally.tolist()
+        users, self.verdicts = counts[: len(used)], list(map(bool, counts[len(used) :]))
         if second_rounds and self._first_round is None:
             self._set_round_aside()
             self._finish_round()

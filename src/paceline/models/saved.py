@@ -1,8 +1,10 @@
 """The model file: safetensors weights, with all that is needed to use them in its metadata."""
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Mapping
+import zlib
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -28,9 +30,6 @@ class ModelCard:
 
     def to_metadata(self) -> dict[str, str]:
         return {
-            "format": "pt",
-            "format_version": str(FORMAT_VERSION),
-            "paceline_version": __version__,
             "network": self.network,
             "num_layers": json.dumps(self.num_layers),
             "class_names": json.dumps(self.class_names),
@@ -57,27 +56,67 @@ def copy_out(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     }
 
 
+class Damaged(InputError):
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(f"{path} is damaged: {reason}. Use another copy.")
+        self.reason = reason
+
+
+def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
+    """CRC-32 of the other metadata, then of each tensor's name, type, shape and bytes, in order of name."""
+    total = zlib.crc32(
+        json.dumps({k: v for k, v in metadata.items() if k != "crc32"}, sort_keys=True).encode()
+    )
+    for name, tensor in sorted(tensors.items()):
+        total = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), total)
+        total = (
+            zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, total) if tensor.numel() else total
+        )
+    return f"{total:08x}"
+
+
 def write_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    metadata = {
+        "format": "pt",
+        "format_version": str(FORMAT_VERSION),
+        "paceline_version": __version__,
+    } | metadata
     try:
         with atomic(path) as partial:
-            safetensors.torch.save_file(tensors, partial, metadata)
+            # The library makes its file private. Made first, ours has the mode that the umask gives.
+            partial.touch()
+            mode = partial.stat().st_mode
+            safetensors.torch.save_file(tensors, partial, metadata | {"crc32": _checksum(tensors, metadata)})
+            partial.chmod(mode)
     except (OSError, safetensors.SafetensorError) as error:
         raise PacelineError(f"can't write {path}: {error}") from None
 
 
-def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata = file.metadata() or {}
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            version = (file.metadata() or {}).get("format_version", "")
+            if not version.isdecimal():
+                raise Damaged(path, "it has no Paceline format version")
+            if int(version) > FORMAT_VERSION:
+                raise InputError(f"{path} was written by a newer Paceline. Upgrade to read it.")
+            yield file
     except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{path} is damaged or can't be read: {error}. Use another copy.") from None
-    if "paceline_version" not in metadata:
-        raise InputError(f"{path} was not written by Paceline.")
-    if metadata.get("format_version") != str(FORMAT_VERSION):
-        raise InputError(
-            f"{path} was written by Paceline {metadata['paceline_version']}. Upgrade to read it."
-        )
+        raise Damaged(path, str(error)) from None
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    """Quick, and so not checked against the checksum."""
+    with _opened(path) as file:
+        return file.metadata()
+
+
+def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
+    with _opened(path) as file:
+        tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
+    if metadata.get("crc32") != _checksum(tensors, metadata):
+        raise Damaged(path, "its checksum is wrong")
     return tensors, metadata
 
 

@@ -3,6 +3,7 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
 from paceline.errors import InputError
 
@@ -34,13 +35,13 @@ class Console:
             # One write, so that the lines of workers that share a pipe stay whole.
             sys.stdout.buffer.write(f"{label}{line}\n".encode(errors="backslashreplace"))
             sys.stdout.buffer.flush()
-        except BrokenPipeError:
-            # A reader such as `head` has left. The run goes on, and so does its log.
+        except OSError:
+            # A reader such as `head` has left, or the terminal has hung up. The run goes on, and so does its log.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
-    def show(self, title: str, done: int, total: int, figures: str | None = None) -> None:
+    def show(self, **fields: Any) -> None:
         if self._live:
-            self._live.update(title, done, total, figures)
+            self._live.update(**fields)
 
     def close(self) -> None:
         if self._live:

@@ -1,5 +1,7 @@
 """The progress display on a terminal."""
 
+from typing import Any
+
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
@@ -25,10 +27,8 @@ class LiveDisplay:
     def print(self, line: str) -> None:
         self._console.print(line.encode(errors="backslashreplace").decode())
 
-    def update(self, title: str, done: int, total: int, figures: str | None) -> None:
-        self._progress.update(self._task, description=title, completed=done, total=total)
-        if figures is not None:
-            self._progress.update(self._task, figures=figures)
+    def update(self, **fields: Any) -> None:
+        self._progress.update(self._task, **fields)
 
     def close(self) -> None:
         self._progress.stop()

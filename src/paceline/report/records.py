@@ -24,6 +24,9 @@ class Score:
             {k: self.hits.get(k, 0) + other.hits.get(k, 0) for k in self.hits | other.hits},
         )
 
+    def __neg__(self) -> "Score":
+        return Score(-self.count, -self.loss_sum, -self.non_finite, {k: -n for k, n in self.hits.items()})
+
     @property
     def loss(self) -> float:
         return self.loss_sum / (self.count - self.non_finite) if self.count > self.non_finite else math.nan
@@ -48,6 +51,9 @@ class Window:
             self.data_s + later.data_s,
             self.network_s + later.network_s,
         )
+
+    def __sub__(self, earlier: "Window") -> "Window":
+        return self + Window(-earlier.score, -earlier.seconds, -earlier.data_s, -earlier.network_s)
 
     @property
     def compute_s(self) -> float:

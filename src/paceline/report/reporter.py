@@ -1,13 +1,15 @@
 """Turns a run's figures into MXNet's lines, the live display and the run folder's files."""
 
+import dataclasses
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from paceline.config.train import TrainConfig
+from paceline.report.bottleneck import diagnose
 from paceline.report.console import Console
-from paceline.report.folder import RunFiles
+from paceline.report.files import RunFiles
 from paceline.report.records import Position, Score, Window, side_by_side
 
 LOSS_NAMES = {"ce": "cross-entropy", "nll": "nll-loss"}
@@ -19,7 +21,7 @@ def duration(seconds: float) -> str:
 
 
 class Reporter:
-    """Every rank has one. Each worker's first rank speaks, and rank 0 also writes the files."""
+    """Every rank has one. Each worker's first rank speaks, and each run folder's keeper writes the files."""
 
     def __init__(
         self,
@@ -29,22 +31,38 @@ class Reporter:
         worker: int,
         speaks: bool,
         started: float,
+        faster: Sequence[str],
     ) -> None:
-        self._config, self._hosts, self._worker, self._started = config, hosts, worker, started
-        label = f"{hosts[worker]}:{worker}" if len(hosts) > 1 else ""
+        self._config, self._folder, self._hosts = config, folder, hosts
+        self._started, self._faster = started, faster
+        self._names = [f"{host}:{number}" for number, host in enumerate(hosts)]
+        label = self._names[worker] if len(hosts) > 1 else ""
         self._console = Console(folder / "logs" / f"worker-{worker}.log", label) if speaks else None
-        self._files = RunFiles(folder) if speaks and worker == 0 else None
-        self._top_ks = sorted({5} if config.num_classes > 5 else set()) + (
-            [config.top_k] if config.top_k else []
-        )
+        self._files: RunFiles | None = None
+        self._top_ks = [5] * (config.num_classes > 5) + [config.top_k] * (config.top_k > 0)
+
+    def open_files(self, history: bytes) -> None:
+        self._files = RunFiles(self._folder, history)
+
+    @property
+    def history(self) -> bytes:
+        """What metrics.jsonl holds."""
+        return bytes(self._files.history) if self._files else b""
+
+    @property
+    def seconds(self) -> float:
+        """The run's time so far, without the gaps between its attempts."""
+        return time.time() - self._started
 
     def say(self, line: str, on_terminal: str | None = None) -> None:
         if self._console:
             self._console.say(line, on_terminal)
 
-    def progress(self, epoch: int, done: int, total: int, figures: str | None = None) -> None:
+    def progress(self, epoch: int, done: int, total: int) -> None:
         if self._console:
-            self._console.show(f"Epoch {epoch + 1}/{self._config.num_epochs}", done, total, figures)
+            self._console.show(
+                description=f"Epoch {epoch + 1}/{self._config.num_epochs}", completed=done, total=total
+            )
 
     def _metrics(self, score: Score) -> dict[str, float]:
         return (
@@ -53,18 +71,14 @@ class Reporter:
             | {LOSS_NAMES[name]: score.loss for name in self._config.loss}
         )
 
-    def _record(self, kind: str, at: Position, score: Score, more: dict[str, Any], tag: str = "") -> None:
-        if not self._files:
-            return
-        figures = {"loss": score.loss, "top1": score.top(1), "top5": score.top(5)}
-        figures |= {f"top{k}": score.top(k) for k in self._top_ks}
-        scalars = {f"{tag}/{name}": value for name, value in figures.items()} if tag else {}
-        if kind == "train":
-            scalars |= {"train/lr": more["lr"], "train/samples_per_second": more["samples_per_second"]}
-        head = {"kind": kind, "time": time.time() - self._started, "epoch": at.epoch, "batch": at.batch}
-        self._files.add(
-            head | {"step": at.step, "samples": at.samples, "count": score.count} | figures | more, scalars
-        )
+    def _record(self, kind: str, at: Position, figures: dict[str, Any]) -> None:
+        if self._files:
+            self._files.add({"kind": kind, "time": self.seconds} | dataclasses.asdict(at) | figures)
+
+    def _scores(self, score: Score) -> dict[str, float]:
+        return {"count": score.count, "loss": score.loss} | {
+            f"top{k}": score.top(k) for k in (1, 5, *self._top_ks)
+        }
 
     def _timing(self, workers: Sequence[Window]) -> dict[str, Any]:
         job = side_by_side(workers)
@@ -83,14 +97,19 @@ class Reporter:
             ],
         }
 
-    def batches(self, at: Position, own: Window) -> str:
-        """Print this worker's figures since its last report, and return them for the live display."""
+    def batches(self, at: Position, own: Window) -> None:
+        """Print this worker's figures since its last report."""
         metrics = "".join(f"\t{name}={value:f}" for name, value in self._metrics(own.score).items())
         self.say(f"Epoch[{at.epoch}] Batch [{at.batch}]\tSpeed: {own.speed:.2f} samples/sec{metrics}", "")
-        return f"{own.speed:,.0f} images/s  loss {own.score.loss:.3f}  top-1 {own.score.top(1):.1%}"
+        if self._console:
+            self._console.show(
+                figures=f"{own.speed:,.0f} images/s  loss {own.score.loss:.3f}  top-1 {own.score.top(1):.1%}"
+            )
 
     def window(self, at: Position, workers: Sequence[Window], lr: float) -> None:
-        self._record("train", at, side_by_side(workers).score, {"lr": lr} | self._timing(workers), "train")
+        self._record(
+            "train", at, self._scores(side_by_side(workers).score) | {"lr": lr} | self._timing(workers)
+        )
 
     def epoch(self, at: Position, workers: Sequence[Window]) -> None:
         job = side_by_side(workers)
@@ -100,20 +119,37 @@ class Reporter:
             f"Epoch[{at.epoch}] Time cost={job.seconds:.3f}",
             f"Epoch {at.epoch + 1}  training    {self._brief(job.score)}  {job.speed:,.0f} images/s",
         )
-        self._record("epoch", at, job.score, self._timing(workers))
+        diagnosis = diagnose(self._config, workers, self._names, self._faster)
+        self.say(
+            f"Epoch[{at.epoch}] Bottleneck: {diagnosis}", f"Epoch {at.epoch + 1}  time        {diagnosis}"
+        )
+        self._record("epoch", at, self._scores(job.score) | self._timing(workers))
+
+    def reading(self, at: Position, workers: Sequence[Window]) -> None:
+        """An epoch of `--test-io`."""
+        job = side_by_side(workers)
+        self.say(f"Epoch[{at.epoch}] Read {job.score.count} images at {job.speed:.2f} samples/sec")
+        self._record("read", at, {"count": job.score.count} | self._timing(workers))
+
+    def staleness(self, at: Position, mean: float, worst: int, limit: int, dropped: float) -> None:
+        self.say(
+            f"Epoch[{at.epoch}] Staleness: mean {mean:.2f}, worst {worst}; "
+            f"{dropped:.1%} of the gradients were past the limit of {limit}, and dropped"
+        )
+        self._record("staleness", at, {"mean": mean, "worst": worst, "limit": limit, "dropped": dropped})
 
     def validation(self, at: Position, score: Score) -> None:
         brief = f"Epoch {at.epoch + 1}  validation  {self._brief(score)}"
         for number, (name, value) in enumerate(self._metrics(score).items()):
             self.say(f"Epoch[{at.epoch}] Validation-{name}={value:f}", "" if number else brief)
-        self._record("val", at, score, {}, "val")
+        self._record("val", at, self._scores(score))
 
     def _brief(self, score: Score) -> str:
         tops = "".join(f"  top-{k} {score.top(k):6.1%}" for k in dict.fromkeys([1, *self._top_ks]))
         return f"loss {score.loss:.3f}{tops}"
 
     def close(self, summary: dict[str, Any]) -> None:
-        seconds = time.time() - self._started
+        seconds = self.seconds
         try:
             if self._files:
                 self._files.close(summary | {"workers": len(self._hosts), "seconds": seconds})

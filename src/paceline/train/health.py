@@ -16,9 +16,10 @@ class Health:
     def __init__(self, guard: OverflowGuard, say: Callable[[str], None]) -> None:
         self._guard, self._say = guard, say
         self._told = int(guard.skipped)
+        self._last_window = Score()
 
-    def check(self, at: Position) -> None:
-        guard = self._guard
+    def check(self, at: Position, window: Score) -> None:
+        guard, self._last_window = self._guard, window
         if new := int(guard.skipped) - self._told:
             self._told += new
             steps = f"{new} step{'s' * (new > 1)}"
@@ -31,9 +32,9 @@ class Health:
         if guard.skipped_in_a_row >= (PATIENCE if guard.scale is None else SCALED_PATIENCE):
             raise self._stuck(at)
 
-    def check_end(self, at: Position, last_window: Score, validation: Score | None) -> None:
+    def check_end(self, at: Position, validation: Score | None) -> None:
         """A short run can end before the patience does."""
-        if last_window.non_finite and self._guard.skipped_in_a_row >= min(2, at.step):
+        if self._last_window.non_finite and self._guard.skipped_in_a_row >= min(2, at.step):
             raise self._stuck(at)
         if validation and validation.non_finite:
             raise self._diverged(f"the final loss is non-finite on {validation.non_finite} validation images")

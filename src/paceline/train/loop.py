@@ -1,116 +1,167 @@
-"""The training loop: fetch, forward, backward, exchange, update, report."""
+"""A run from epoch to epoch: train, validate, save, and stop when asked to.
+
+Training goes in stretches, each up to the end of the epoch or the next checkpoint. `lockstep` and `freerun`
+hold the two ways to train one.
+"""
 
 import contextlib
 import dataclasses
 import time
-from itertools import pairwise
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 
 from paceline.config.train import TrainConfig
-from paceline.data.order import cut, derive_seed
+from paceline.data.order import derive_seed
 from paceline.profiling import Profiler
-from paceline.report.records import Outcome, Position, Score, Window, side_by_side
+from paceline.report.ledger import Ledger
+from paceline.report.records import Score, Window, side_by_side
 from paceline.report.reporter import Reporter
 from paceline.train.damage import DamageList
 from paceline.train.health import Health
 from paceline.train.inputs import Inputs
+from paceline.train.keeping import Cursor, Keeping
 from paceline.train.metrics import Meter
 from paceline.train.monitor import monitoring
+from paceline.train.plan import Plan
 from paceline.train.prefix import PrefixCheckpoints
 from paceline.train.schedule import Schedule
+from paceline.train.stopping import Stopping
 from paceline.train.trainer import Trainer
+from paceline.train.watchdog import Watchdog
 
 
-class Loop:
-    def __init__(
-        self,
-        config: TrainConfig,
-        trainer: Trainer,
-        inputs: Inputs,
-        schedule: Schedule,
-        reporter: Reporter,
-        damage: DamageList,
-        outcome: Outcome,
-        checkpoints: PrefixCheckpoints | None,
-        profiler: Profiler | None,
-    ) -> None:
-        self.config, self.trainer, self.inputs, self.schedule = config, trainer, inputs, schedule
-        self.reporter, self.damage, self.outcome = reporter, damage, outcome
-        self.checkpoints, self.profiler = checkpoints, profiler
-        self.group = trainer.store.group
-        self.health = Health(trainer.guard, reporter.say)
-        self.meter = Meter([config.top_k], trainer.device)
-        self.per_epoch = inputs.batches_per_epoch
-        self.first_step = outcome.at.step
-        self.epoch, self.batch, self.step = outcome.at.epoch, 0, outcome.at.step
-        self.lr = 0.0
-        self.last_window = Score()
+def is_out_of_steps(config: TrainConfig, cursor: Cursor) -> bool:
+    return config.max_steps is not None and cursor.step - cursor.first_step >= config.max_steps
 
-    @property
-    def out_of_steps(self) -> bool:
-        return self.step - self.first_step == self.config.max_steps
 
-    def run(self) -> None:
-        while self.epoch < self.config.num_epochs and not self.out_of_steps:
-            self.train_epoch()
-            self.trainer.synchronize()
-            if (
-                self.checkpoints
-                and self.batch == self.per_epoch
-                and (path := self.checkpoints.save(self.outcome.at))
-            ):
-                self.reporter.say(f'Saved checkpoint to "{path}"')
-            if "val" in self.inputs.loaders:
-                self.validate()
-            self.epoch, self.batch = self.epoch + 1, 0
-        self.health.check_end(self.outcome.at, self.last_window, self.outcome.validation)
+@dataclass
+class Loop(ABC):
+    config: TrainConfig
+    trainer: Trainer
+    inputs: Inputs
+    plan: Plan
+    schedule: Schedule
+    cursor: Cursor
+    ledger: Ledger
+    reporter: Reporter
+    damage: DamageList
+    keeping: Keeping
+    stopping: Stopping
+    watchdog: Watchdog
+    prefix: PrefixCheckpoints | None
+    profiler: Profiler | None
 
-    def train_epoch(self) -> None:
-        self.trainer.model.train()
-        self.epoch_windows = [Window()] * self.group.num_workers
-        self.clocks = self.read_clocks()
-        batches = self.inputs.training(self.epoch, self.inputs.plan.training(self.config.num_examples))
-        for start, end in pairwise(cut(self.per_epoch, self.schedule.batches_per_update)):
-            self.trainer.reducer.expected_passes = end - start
-            for self.batch in range(start + 1, end + 1):
-                self.accumulate(*next(batches))
-                if self.batch == end:
-                    self.update()
-                self.show_progress()
-                is_last = self.batch == self.per_epoch or self.out_of_steps
-                if is_last or self.batch % self.config.disp_batches == 0:
-                    self.report()
-            if self.out_of_steps:
+    def __post_init__(self) -> None:
+        self.group = self.trainer.store.group
+        self.per_epoch = self.schedule.batches_per_epoch
+        self.health = Health(self.trainer.guard, self.reporter.say)
+        self.meter = Meter([self.config.top_k], self.trainer.device)
+
+    @abstractmethod
+    def train_stretch(self) -> None:
+        """Advance the cursor, and leave all that was trained in the ledger."""
+
+    def run(self) -> str:
+        """Returns why the run has saved and stopped, or nothing if it is done."""
+        cursor = self.cursor
+        while cursor.epoch < self.config.num_epochs:
+            if not cursor.closing and not is_out_of_steps(self.config, cursor):
+                self.trainer.model.train()
+                self.clocks = self.read_clocks()
+                self.train_stretch()
+                self.collect_damage("train")
+            if cursor.batch == self.per_epoch:
+                if self.close_epoch():
+                    cursor.epoch, cursor.batch, cursor.offset, cursor.closing = cursor.epoch + 1, 0, 0, False
+                self.keeping.save(cursor)
+            else:
+                # At --max-steps too this comes first, so that a run which is extended has no trace of the end.
+                self.keeping.save(cursor)
+                if is_out_of_steps(self.config, cursor) and (not cursor.batch or self.close_epoch()):
+                    break
+            is_done = not cursor.batch and (
+                cursor.epoch == self.config.num_epochs or is_out_of_steps(self.config, cursor)
+            )
+            if is_done:
                 break
-        self.reporter.epoch(self.outcome.at, self.epoch_windows)
+            if reason := next(filter(None, self.group.gather(self.wants_to_stop())), ""):
+                self.keeping.finish(required=True)
+                return reason
+        self.keeping.finish(required=False)
+        self.health.check_end(self.ledger.outcome.at, self.ledger.outcome.validation)
+        return ""
+
+    def close_epoch(self) -> bool:
+        """Report and validate. Returns False if a request to stop cut that short."""
+        at = self.ledger.outcome.at
+        if not self.cursor.closing:
+            if self.ledger.has_unreported:
+                self.report()
+            self.reporter.epoch(at, self.ledger.take_epoch())
+            self.trainer.synchronize()
+            if self.prefix and at.batch == self.per_epoch and (path := self.prefix.save(at)):
+                self.reporter.say(f'Saved checkpoint to "{path}"')
+            self.cursor.closing = True
+        return "val" not in self.inputs.loaders or self.validate()
+
+    @torch.no_grad()
+    def validate(self) -> bool:
+        self.trainer.model.eval()
+        is_whole = True
+        for images, labels in self.inputs.validation():
+            self.watchdog.tick()
+            if not (is_whole := not self.wants_to_stop()):
+                break
+            if len(labels):
+                self.meter.add(self.trainer.model(images), labels)
+        parts = self.group.gather([is_whole, dataclasses.asdict(self.meter.take())])
+        if not all(is_whole for is_whole, _ in parts):
+            return False
+        self.collect_damage("val")
+        score = self.ledger.outcome.validation = sum((Score(**part) for _, part in parts), Score())
+        self.reporter.validation(self.ledger.outcome.at, score)
+        if self.cursor.batch == self.per_epoch:
+            self.keeping.note_validation(self.cursor, score.top(1))
+        return True
+
+    def wants_to_stop(self) -> str:
+        return self.stopping.reason(self.keeping.writer.last_duration_s)
+
+    def accumulate(self, images: torch.Tensor, labels: torch.Tensor, span: slice) -> None:
+        """One forward and backward pass."""
+        self.watchdog.tick()
+        if not len(labels):
+            return
+        # Dropout then depends on the position alone, and a resumed run needs no generator state.
+        _seed_device(
+            self.trainer.device, derive_seed("dropout", self.config.seed, self.cursor.epoch, span.start)
+        )
+        with self.monitor():
+            if len(images) > 1:
+                logits = self.trainer.model(images)
+            else:
+                # Batch norm refuses a single value per channel. Two copies of an image have the same statistics.
+                logits = self.trainer.model(images.expand(2, -1, -1, -1), samples=1)[:1]
+            self.trainer.backward(F.cross_entropy(logits.float(), labels))
+        self.meter.add(logits, labels)
 
     @property
     def run_batch(self) -> int:
         """The current batch's number in the whole run, from 1."""
-        return self.epoch * self.per_epoch + self.batch
+        return self.cursor.epoch * self.per_epoch + self.cursor.batch
 
-    def accumulate(self, images: torch.Tensor, labels: torch.Tensor) -> None:
-        if not len(labels):
-            return
-        # Dropout then depends on the position alone, and a resumed run needs no generator state.
-        seed_device(
-            self.trainer.device, derive_seed("dropout", self.config.seed, self.run_batch, self.group.rank)
-        )
-        with self.monitor():
-            logits = forward(self.trainer, images)
-            self.trainer.backward(F.cross_entropy(logits.float(), labels))
-        self.meter.add(logits, labels)
-
-    def update(self) -> None:
-        previous, self.lr = self.lr, self.schedule.rate(self.run_batch)
-        if self.config.lr_schedule == "step" and self.lr < previous:
-            self.reporter.say(f"Update[{self.step + 1}]: Change learning rate to {self.lr:0.5e}")
+    def set_rate(self, share: float = 1.0) -> None:
+        previous, self.cursor.lr = self.cursor.lr, self.schedule.rate(self.run_batch)
+        if self.config.lr_schedule == "step" and self.cursor.lr < previous:
+            self.reporter.say(
+                f"Update[{self.cursor.step + 1}]: Change learning rate to {self.cursor.lr:0.5e}"
+            )
         for options in self.trainer.optimizer.param_groups:
-            options["lr"] = self.lr
-        self.trainer.step()
-        self.step += 1
+            options["lr"] = self.cursor.lr * share
 
     def monitor(self) -> contextlib.AbstractContextManager[None]:
         if not self.config.monitor or (self.run_batch - 1) % self.config.monitor:
@@ -120,57 +171,38 @@ class Loop:
             lambda name, rms: self.reporter.say(f"Batch: {self.run_batch:7d} {name:30s} {rms:g}"),
         )
 
-    def show_progress(self, figures: str | None = None) -> None:
-        if self.profiler and figures is None:
+    def note_batch(self) -> None:
+        if self.profiler:
             self.profiler.note_batch()
-        self.reporter.progress(self.epoch, self.run_batch, self.per_epoch * self.config.num_epochs, figures)
+        self.reporter.progress(self.cursor.epoch, self.run_batch, self.per_epoch * self.config.num_epochs)
 
     def read_clocks(self) -> tuple[float, float, float]:
         return time.perf_counter(), self.inputs.feed.waited_s, self.trainer.network_seconds
 
-    def report(self) -> None:
+    def take_window(self) -> Window:
+        """This rank's figures since the last call. Waits for the device."""
         score = self.meter.take()
         before, self.clocks = self.clocks, self.read_clocks()
-        own = Window(score, *(now - then for now, then in zip(self.clocks, before, strict=True)))
-        ranks = [Window.from_json(value) for value in self.group.gather(own.to_json())]
-        workers = [
-            side_by_side(ranks[r] for r in self.group.ranks_of(w)) for w in range(self.group.num_workers)
-        ]
-        job = side_by_side(workers)
+        return Window(score, *(now - then for now, then in zip(self.clocks, before, strict=True)))
 
-        self.epoch_windows = [so_far + new for so_far, new in zip(self.epoch_windows, workers, strict=True)]
-        self.last_window = job.score
-        self.outcome.trained += job
-        at = self.outcome.at = Position(
-            self.epoch, self.batch, self.step, self.outcome.at.samples + job.score.count
-        )
-        self.show_progress(self.reporter.batches(at, workers[self.group.me.worker]))
-        self.reporter.window(at, workers, self.lr or self.schedule.rate(self.run_batch))
-        if "train" in self.inputs.loaders:
-            self.damage.collect("train", self.inputs.loaders["train"])
-        self.health.check(at)
+    def book(self, ranks: Sequence[Window]) -> None:
+        group, cursor = self.group, self.cursor
+        workers = [side_by_side(ranks[rank] for rank in group.ranks_of(w)) for w in range(group.num_workers)]
+        self.ledger.add(workers, cursor.epoch, cursor.batch, cursor.step)
 
-    @torch.no_grad()
-    def validate(self) -> None:
-        self.trainer.model.eval()
-        for images, labels in self.inputs.validation():
-            if len(labels):
-                self.meter.add(self.trainer.model(images), labels)
-        scores = self.group.gather(dataclasses.asdict(self.meter.take()))
-        self.damage.collect("val", self.inputs.loaders["val"])
-        self.outcome.validation = sum((Score(**score) for score in scores), Score())
-        self.reporter.validation(self.outcome.at, self.outcome.validation)
+    def report(self) -> None:
+        at, workers = self.ledger.outcome.at, self.ledger.take_window()
+        self.reporter.batches(at, workers[self.group.me.worker])
+        self.reporter.window(at, workers, self.cursor.lr or self.schedule.rate(self.run_batch))
+        self.health.check(at, side_by_side(workers).score)
+
+    def collect_damage(self, role: str) -> None:
+        if role in self.inputs.loaders:
+            self.damage.collect(role, self.inputs.loaders[role])
 
 
-def seed_device(device: torch.device, seed: int) -> None:
+def _seed_device(device: torch.device, seed: int) -> None:
     # `torch.manual_seed` would also queue work for every kind of device that isn't in use.
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
-
-
-def forward(trainer: Trainer, images: torch.Tensor) -> torch.Tensor:
-    if len(images) > 1:
-        return trainer.model(images)
-    # Batch norm refuses a single value per channel. Two copies of an image have the same statistics.
-    return trainer.model(images.expand(2, -1, -1, -1), samples=1)[:1]

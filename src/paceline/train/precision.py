@@ -10,13 +10,12 @@ MAX_SCALE = 2.0**24
 GROWTH_INTERVAL = 2000
 
 
-def running_statistics(net: nn.Module) -> list[torch.Tensor]:
-    return [
-        statistic
-        for module in net.modules()
-        for name, statistic in module.named_buffers(recurse=False)
-        if name.startswith("running_") and statistic.is_floating_point()
-    ]
+def running_statistics(net: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        name: buffer
+        for name, buffer in net.named_buffers()
+        if name.rpartition(".")[2].startswith("running_") and buffer.is_floating_point()
+    }
 
 
 class OverflowGuard:
@@ -27,7 +26,7 @@ class OverflowGuard:
         self.skipped = torch.zeros((), dtype=torch.int64, device=device)
         self.skipped_in_a_row = torch.zeros_like(self.skipped)
         self._steps_at_scale = torch.zeros_like(self.skipped)
-        self._statistics = running_statistics(net)
+        self._statistics = list(running_statistics(net).values())
         self.remember_statistics()
 
     def state(self) -> dict[str, torch.Tensor]:

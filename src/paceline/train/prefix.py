@@ -21,12 +21,14 @@ SUFFIX = ".safetensors"
 class PrefixCheckpoints:
     """Rank 0 alone touches the files, so hosts need no shared disk. Every method is collective."""
 
-    def __init__(self, config: TrainConfig, trainer: Trainer, card: ModelCard) -> None:
+    def __init__(self, config: TrainConfig, trainer: Trainer, card: ModelCard, owned: bool) -> None:
+        """`owned` says that the files under the prefix are this very run's, from before it was resumed."""
         self._config, self._trainer = config, trainer
         self._group: Group = trainer.store.group
         rule = "sgd" if config.optimizer in SGD_FAMILY else config.optimizer
         self._facts = card.to_metadata() | {"optimizer": rule}
-        self._group.on_first(self._check_room)
+        if not owned:
+            self._group.on_first(self._check_room)
 
     def _path(self, epoch: int) -> Path:
         return Path(f"{self._config.model_prefix}-{epoch:04d}{SUFFIX}")
@@ -64,6 +66,7 @@ class PrefixCheckpoints:
             return None
         path = self._path(at.epoch + 1)
         if self._group.rank == 0:
+            path.parent.mkdir(parents=True, exist_ok=True)
             progress = json.dumps({"step": at.step, "samples": at.samples})
             write_tensors(path, copy_out(trainer_state(self._trainer)), self._facts | {"progress": progress})
         return path

@@ -45,6 +45,4 @@ def test_reading(
             reporter.progress(epoch, outcome.at.step, total)
             reporter.say(f"Batch [{batch}]\tSpeed: {workers[group.me.worker].speed:.2f} samples/sec")
             damage.collect("train", inputs.loaders["train"])
-        job = side_by_side(so_far)
-        reporter.say(f"Epoch[{epoch}] Read {job.score.count} images at {job.speed:.2f} samples/sec")
-        reporter.window(outcome.at, so_far, 0.0)
+        reporter.reading(outcome.at, so_far)

@@ -1,120 +1,206 @@
 """One device process of `paceline train`: builds the parts, runs the loop, and says how it ended."""
 
+import contextlib
 import gc
-from collections.abc import Callable
-from pathlib import Path
+import os
+import secrets
+import shlex
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from paceline import __version__, kv
-from paceline.config.load import shared_settings, to_toml
-from paceline.config.options import as_text, flag
+from paceline import __version__
+from paceline.config.load import to_toml
 from paceline.config.train import TrainConfig
-from paceline.data.dataset import Dataset, describe, open_dataset
-from paceline.data.order import BatchPlan, derive_seed, share
-from paceline.data.source import fingerprint
-from paceline.errors import InputError
-from paceline.kv.group import Group
+from paceline.data.dataset import describe, open_dataset
+from paceline.errors import Paused
+from paceline.files import atomic
+from paceline.kv.engines import AsyncEngine
 from paceline.kv.placement import Placement
 from paceline.kv.rendezvous import join
 from paceline.memory import keep_freed_memory
 from paceline.models import build_network, resolve_depth
 from paceline.models.saved import ModelCard, save_model
 from paceline.profiling import Profiler
-from paceline.report.folder import MODEL_NAME, claim
-from paceline.report.records import Outcome
+from paceline.report.ledger import Ledger
 from paceline.report.reporter import Reporter
-from paceline.train import banner, hardware
+from paceline.train import banner, hardware, identity
+from paceline.train.checkpoints import Checkpoint, find_newest
 from paceline.train.damage import DamageList
+from paceline.train.exchange import open_store, profiling_servers
 from paceline.train.feed import Feed
+from paceline.train.folder import MODEL_NAME, RunFolder
+from paceline.train.freerun import Freerun
 from paceline.train.inputs import Inputs
-from paceline.train.loop import Loop
+from paceline.train.keeping import Cursor, Keeping, saved_history
+from paceline.train.lockstep import Lockstep
+from paceline.train.loop import is_out_of_steps
 from paceline.train.optimizers import build_optimizer
+from paceline.train.plan import make_plan
 from paceline.train.prefix import PrefixCheckpoints
 from paceline.train.readtest import test_reading
 from paceline.train.schedule import Schedule, batches_per_update
+from paceline.train.stopping import Stopping, tell_launcher
 from paceline.train.trainer import Trainer
+from paceline.train.watchdog import Watchdog
 
 
 class Run:
-    """Constructing one does all the checks, so bad input never leaves a run folder behind."""
-
-    def __init__(self, config: TrainConfig, place: Placement, started: float) -> None:
-        self._started = started
+    def __init__(self, config: TrainConfig, place: Placement, started: float, stopping: Stopping) -> None:
+        """Does what this host can check alone, so that a typo doesn't wait for the other hosts."""
+        self.place, self.started, self.stopping = place, started, stopping
         keep_freed_memory()
-        # What this host can check alone comes first, so that a typo doesn't wait for the other hosts.
         self.device = hardware.choose_device(config, place)
         self.data, config = open_dataset(config)
-        net, layout = None, torch.channels_last
+        self.net, self.layout = None, torch.channels_last
         if not config.test_io:
             config = config.fill(
                 num_layers=resolve_depth(config.network, config.num_layers, config.image_shape)
             )
-            net = _build_network(config).to(self.device)
-            layout = hardware.fastest_layout(net, config.image_shape)
+            self.net = _build_network(config).to(self.device)
+            self.layout = hardware.fastest_layout(self.net, config.image_shape)
+        self.config = config.fill(mom=0.0 if config.optimizer == "rmsprop" else config.mom)
+        self.checkpoint: Checkpoint | None = None
+        self.trainer: Trainer | None = None
+        self.keeping: Keeping | None = None
+        # Lines from before there is a log to put them in.
+        self.notes: list[str] = []
 
+    def execute(self, argv: Sequence[str], stopped_by_failure: Callable[[], bool]) -> None:
+        """`stopped_by_failure` tells whether a stop signal is due to the failure of a sibling process."""
         self.group = group = join()
-        config = config.fill(kv_store="dist_sync" if group.num_workers > 1 else "device")
-        config = config.fill(mom=0.0 if config.optimizer == "rmsprop" else config.mom)
-        _require_same_job(config, self.data, group)
-        store = kv.create(config.kv_store)
-        plan = _plan_batches(config, group)
-        cores = hardware.share_cores(group, place)
-        threads = -(-config.data_nthreads // len(group.ranks_of(group.me.worker))) or cores
-        self.inputs = Inputs(
-            config, self.data, plan, Feed(self.data.preprocessing, self.device, layout), threads
-        )
-        self.schedule = Schedule(
-            config, self.inputs.batches_per_epoch, batches_per_update(config, plan.global_batch_size)
-        )
+        self.config = self.config.fill(kv_store="dist_sync" if group.num_workers > 1 else "device")
+        self.facts = identity.data_facts(self.data)
+        identity.require_same_job(self.config, self.facts, group)
+        self.folder = RunFolder(self.config.out, group)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.folder.release)
+            if self.folder.exists_anywhere():
+                self._look_for_checkpoint()
+            self._plan()
+            if self._has_finished():
+                if group.rank == group.ranks_of(group.me.worker)[0]:
+                    print(
+                        f"The run in {self.folder.path} has finished. To go on, give it more epochs or steps."
+                    )
+                return
+            self._build()
+            # All checks have passed, so bad input never leaves a run folder behind.
+            self.folder.take()
+            if not self.checkpoint:
+                group.on_each(self.folder.require_no_results)
+            self._work(argv, stopped_by_failure)
+
+    def _look_for_checkpoint(self) -> None:
+        self.folder.take()
+        self.checkpoint = find_newest(self.folder, self.group, self.notes.append)
+        if not self.checkpoint:
+            self.group.on_each(self.folder.require_no_results)
+            return
+        saved = self.checkpoint.progress
+        identity.require_same_data(str(self.folder.path), self.facts, saved)
+        if (config := identity.reuse_choices(self.config, saved)) is not self.config:
+            self.data, self.config = open_dataset(config)
+
+    def _plan(self) -> None:
+        config, saved = self.config, self.checkpoint.progress if self.checkpoint else None
+        self.plan = make_plan(config, self.group, str(self.folder.path), saved)
+        shares = self.plan.shares
+        per_update = batches_per_update(config, shares.global_batch_size)
+        self.schedule = Schedule(config, shares.batches_in(config.num_examples), per_update)
         self.config = config = config.fill(warmup_epochs=self.schedule.warmup_epochs)
+        self.identity = identity.describe_run(config, self.facts) | self.plan.to_json()
+        self.identity |= {"run": self.group.on_first(lambda: secrets.token_hex(8)), "restarts": 0}
+        self.identity["model_prefix"] = self.group.on_first(lambda: config.model_prefix)
+        if saved:
+            identity.require_same_run(str(self.folder.path), self.identity, saved)
+            self.finished_at = self.group.on_first(self.folder.finished_at)
+            restarts = saved["restarts"] + (self.finished_at is None)
+            restarts = max(restarts, int(os.environ.get("PACELINE_RESTARTS", 0)))
+            self.identity |= {"run": saved["run"], "given": saved["given"], "restarts": restarts}
+
+    def _has_finished(self) -> bool:
+        if not self.checkpoint:
+            return False
+        cursor = Cursor(**self.checkpoint.progress["cursor"])
+        is_at_end = cursor.epoch >= self.config.num_epochs or is_out_of_steps(self.config, cursor)
+        if is_at_end and self.finished_at == cursor.step:
+            tell_launcher("progress", {"folder": str(self.folder.path.absolute()), "step": cursor.step})
+            return True
+        return False
+
+    def _build(self) -> None:
+        config, group, saved = self.config, self.group, self.checkpoint.progress if self.checkpoint else {}
+        cores = hardware.share_cores(group, self.place)
+        threads = -(-config.data_nthreads // len(group.ranks_of(group.me.worker))) or cores
+        feed = Feed(self.data.preprocessing, self.device, self.layout)
+        self.inputs = Inputs(config, self.data, self.plan.room, feed, threads)
         self.card = ModelCard(
             config.network, config.num_layers, self.data.class_names, self.data.preprocessing
         )
-        self.outcome = Outcome()
-
-        self.trainer = self.checkpoints = None
+        self.ledger, self.cursor = Ledger(group.num_workers), Cursor()
+        self.prefix: PrefixCheckpoints | None = None
         self.profiler: Profiler | None = None
-        if net is not None:
-            optimizer = build_optimizer(net, config, plan.global_batch_size)
-            compiled = config.compile and hardware.can_compile(self.device)
-            self.trainer = Trainer(
-                net, optimizer, store, dtype=getattr(torch, config.dtype), compile=compiled
-            )
-            if group.on_first(lambda: bool(config.model_prefix)):
-                self.checkpoints = PrefixCheckpoints(config, self.trainer, self.card)
-                if config.load_epoch is not None:
-                    self.outcome.at = self.checkpoints.load(config.load_epoch)
-        group.on_each(self._prepare_profiler)
+        if not saved:
+            group.on_each(self._prepare_profiler)
+        if self.net is None:
+            return
+        optimizer = build_optimizer(self.net, config, self.plan.shares.global_batch_size)
+        self.trainer = Trainer(
+            self.net,
+            optimizer,
+            open_store(config, may_be_alone=bool(saved)),
+            dtype=getattr(torch, config.dtype),
+            compile=config.compile and hardware.can_compile(self.device),
+            say=lambda line: self.reporter.say(line),
+        )
+        if isinstance(self.trainer.engine, AsyncEngine) and config.max_staleness is not None:
+            self.trainer.engine.max_staleness = config.max_staleness
+        if self.identity["model_prefix"]:
+            has_state = bool(self.checkpoint and self.checkpoint.common)
+            owned = saved.get("model_prefix") == self.identity["model_prefix"]
+            self.prefix = PrefixCheckpoints(config, self.trainer, self.card, owned)
+            if config.load_epoch is not None and not has_state:
+                at = self.ledger.outcome.at = self.prefix.load(config.load_epoch)
+                self.cursor = Cursor(at.epoch, step=at.step, first_step=at.step)
 
     def _prepare_profiler(self) -> None:
         if self.config.profile_worker_suffix:
             self.profiler = Profiler(self.config.profile_worker_suffix, self.group.rank, self.group.size)
 
-    def execute(self, stopped_by_failure: Callable[[], bool]) -> None:
-        """`stopped_by_failure` tells whether a stop signal is due to the failure of a sibling process."""
-        config, group = self.config, self.group
-        first_folder = group.on_first(lambda: claim(config.out, to_toml(config)))
-        folder = Path(config.out or first_folder)
-        hosts = [group.members[group.ranks_of(worker)[0]].host for worker in range(group.num_workers)]
-        speaks = group.rank == group.ranks_of(group.me.worker)[0]
-        reporter = Reporter(config, folder, hosts, group.me.worker, speaks, self._started)
-        damage = DamageList(group, reporter.say)
+    def _work(self, argv: Sequence[str], stopped_by_failure: Callable[[], bool]) -> None:
+        config, group, folder = self.config, self.group, self.folder
+        self.reporter = reporter = Reporter(
+            config,
+            folder.path,
+            [group.members[group.ranks_of(worker)[0]].host for worker in range(group.num_workers)],
+            group.me.worker,
+            speaks=group.rank == group.ranks_of(group.me.worker)[0],
+            started=self.started - (self.checkpoint.progress["seconds"] if self.checkpoint else 0),
+            faster=hardware.faster_flags(config, self.device),
+        )
+        self.damage = DamageList(group, reporter.say)
         ending = {"status": "finished"}
         try:
-            reporter.say(f"Paceline {__version__}, writing to {folder}")
-            for line in describe(config, self.data):
+            for line in (
+                f"Paceline {__version__}, writing to {folder.path}",
+                *describe(config, self.data),
+                *self.notes,
+            ):
                 reporter.say(line)
             # Without this, each full collection would walk through all of torch's modules.
             gc.freeze()
-            if self.trainer:
-                self._train(self.trainer, reporter, damage, folder)
-            else:
-                test_reading(config, self.inputs, group, reporter, damage, self.outcome)
-            # No rank may report success before rank 0 has saved the model.
-            group.barrier()
+            if not self.trainer:
+                self._open_files()
+                test_reading(config, self.inputs, group, reporter, self.damage, self.ledger.outcome)
+            elif reason := self._train(self.trainer):
+                ending = {"status": "interrupted"}
+                again = ["paceline", "train", *argv, *([] if config.out else ["--out", str(folder.path)])]
+                reporter.say(
+                    f"Saved step {self.cursor.step} and stopped for {reason}. To go on: {shlex.join(again)}"
+                )
         except KeyboardInterrupt:
             ending = {"status": "failed" if stopped_by_failure() else "interrupted"}
             raise
@@ -122,28 +208,60 @@ class Run:
             ending = {"status": "failed", "error": str(error)}
             raise
         finally:
+            if self.keeping:
+                self.keeping.writer.wait()
             if self.profiler:
                 self.profiler.stop()
-            reporter.close(ending | self._summary(len(damage)))
+            reporter.close(ending | self._summary())
+        # The first process to end may end the others, so none does before all files are written.
+        group.barrier()
+        if ending["status"] == "interrupted":
+            raise Paused
 
-    def _train(self, trainer: Trainer, reporter: Reporter, damage: DamageList, folder: Path) -> None:
-        config = self.config
-        for line in banner.training_lines(
-            config, trainer.net, self.device, self.group, self.inputs.plan, self.schedule
-        ):
+    def _open_files(self) -> None:
+        if self.folder.is_keeper:
+            with atomic(self.folder.path / "config.toml") as partial:
+                partial.write_text(to_toml(self.config), encoding="utf-8")
+            self.reporter.open_files(saved_history(self.checkpoint))
+
+    def _train(self, trainer: Trainer) -> str:
+        config, reporter = self.config, self.reporter
+        for line in banner.training_lines(config, trainer, self.plan, self.schedule):
             reporter.say(line)
-        if config.compile and not hardware.can_compile(self.device):
-            reporter.say("No C++ compiler was found, so the network runs uncompiled")
+        self.keeping = keeping = Keeping(
+            config, trainer, self.folder, self.card, self.identity, self.ledger, self.damage, reporter
+        )
+        if self.checkpoint and self.checkpoint.common:
+            self.cursor = cursor = keeping.restore(self.checkpoint)
+            reporter.say(f"Resuming at step {cursor.step}: epoch {cursor.epoch}, batch {cursor.batch}")
+        else:
+            # This marks the folder as the run's own, before anything else is in it.
+            keeping.save(self.cursor, with_state=False)
+            keeping.finish(required=False)
+        self._open_files()
+        self.checkpoint = None
         if self.profiler:
             self.profiler.start()
-        parts = (self.inputs, self.schedule, reporter, damage, self.outcome, self.checkpoints, self.profiler)
-        Loop(config, trainer, *parts).run()
-        if self.group.rank == 0:
-            save_model(folder / MODEL_NAME, trainer.net, self.card)
-            reporter.say(f'Saved model to "{folder / MODEL_NAME}"')
 
-    def _summary(self, skipped_images: int) -> dict[str, Any]:
-        outcome, score = self.outcome, self.outcome.validation
+        name = f"rank {self.group.rank} on {self.group.me.host}"
+        with (
+            Watchdog(config.stall_seconds, name, self.stopping.reason) as watchdog,
+            profiling_servers(config, trainer.store),
+        ):
+            self.stopping.saves = True
+            loop = Freerun if trainer.store.asynchronous else Lockstep
+            parts = (self.inputs, self.plan, self.schedule, self.cursor, self.ledger, reporter, self.damage)
+            reason = loop(
+                config, trainer, *parts, keeping, self.stopping, watchdog, self.prefix, self.profiler
+            ).run()
+            if not reason and self.folder.is_keeper:
+                save_model(self.folder.path / MODEL_NAME, trainer.net, self.card)
+                reporter.say(f'Saved model to "{self.folder.path / MODEL_NAME}"')
+        return reason
+
+    def _summary(self) -> dict[str, Any]:
+        outcome, trainer = self.ledger.outcome, self.trainer
+        score = outcome.validation
         return {
             "steps": outcome.at.step,
             "samples": outcome.at.samples,
@@ -152,10 +270,12 @@ class Run:
             "val_top5": score and score.top(5),
             "val_loss": score and score.loss,
             "val_count": score.count if score else 0,
-            "skipped_images": skipped_images,
-            "skipped_steps": int(self.trainer.guard.skipped) if self.trainer else 0,
-            "restarts": 0,
+            "best": self.keeping and self.keeping.best,
+            "skipped_images": len(self.damage),
+            "skipped_steps": int(trainer.guard.skipped) if trainer else 0,
+            "restarts": self.identity["restarts"],
             "device_processes": self.group.size,
+            "compression": trainer.engine.compression.type if trainer and trainer.engine else "none",
         }
 
 
@@ -168,33 +288,3 @@ def _build_network(config: TrainConfig) -> nn.Module:
         image_shape=config.image_shape,
         initializer=config.initializer,
     )
-
-
-def _require_same_job(config: TrainConfig, data: Dataset, group: Group) -> None:
-    if group.size > 1:
-        facts = {
-            "Paceline's version": __version__,
-            "the training set": fingerprint(data.train) if data.train else "none",
-            "the validation set": fingerprint(data.val) if data.val else "none",
-            "the class list": f"{len(data.class_names)} names with checksum {derive_seed(*data.class_names):x}",
-        }
-        group.require_same(facts, "Give every host the same data and version.")
-        settings = {flag(name): as_text(value) for name, value in shared_settings(config).items()}
-        group.require_same(settings, "Start every node with the same settings.")
-
-
-def _plan_batches(config: TrainConfig, group: Group) -> BatchPlan:
-    siblings = group.ranks_of(group.me.worker)
-
-    def own_size() -> int:
-        if config.device_batch_size:
-            return config.device_batch_size
-        if config.batch_size < len(siblings):
-            raise InputError(
-                f"--batch-size {config.batch_size} is divided among {len(siblings)} devices, so some would get "
-                "no images. Raise it, or use fewer devices."
-            )
-        part = share(config.batch_size, [1] * len(siblings), siblings.index(group.rank))
-        return part.stop - part.start
-
-    return BatchPlan(tuple(group.on_each(own_size)), group.rank)

@@ -33,7 +33,7 @@ class Schedule:
     @property
     def warmup_epochs(self) -> float:
         return (
-            5 if self.gain > 1 and "warmup_epochs" not in self.options.given else self.options.warmup_epochs
+            5.0 if self.gain > 1 and "warmup_epochs" not in self.options.given else self.options.warmup_epochs
         )
 
     def rate(self, batch: int) -> float:

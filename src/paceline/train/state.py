@@ -4,10 +4,11 @@ from collections.abc import Mapping
 
 import torch
 
+from paceline.kv.engines import AsyncEngine, SyncEngine
 from paceline.train.trainer import Trainer
 
 # No parameter's name has a slash, so these can't collide with the network's.
-OPTIMIZER, GUARD = "optimizer/", "guard/"
+OPTIMIZER, GUARD, EXCHANGE = "optimizer/", "guard/", "exchange/"
 
 
 def _parameters(trainer: Trainer) -> list[torch.Tensor]:
@@ -15,7 +16,10 @@ def _parameters(trainer: Trainer) -> list[torch.Tensor]:
 
 
 def trainer_state(trainer: Trainer) -> dict[str, torch.Tensor]:
-    """The live tensors."""
+    """The live tensors that all ranks have in common."""
+    if isinstance(trainer.engine, AsyncEngine):
+        trainer.engine.pull()
+        trainer.engine.fetch_optimizer_state()
     state = dict(trainer.net.state_dict())
     for number, entries in trainer.optimizer.state_dict()["state"].items():
         state |= {f"{OPTIMIZER}{number}/{key}": value for key, value in entries.items() if value is not None}
@@ -23,10 +27,31 @@ def trainer_state(trainer: Trainer) -> dict[str, torch.Tensor]:
     for number, options in enumerate(trainer.optimizer.param_groups):
         if "step" in options:
             state[f"{OPTIMIZER}group/{number}"] = torch.as_tensor(options["step"])
+    if isinstance(trainer.engine, AsyncEngine):
+        trainer.optimizer.state.clear()
     return state | {GUARD + name: tensor for name, tensor in trainer.guard.state().items()}
 
 
+def own_state(trainer: Trainer) -> dict[str, torch.Tensor]:
+    """The live tensors in which this rank differs from the others."""
+    state = {f"buffer/{name}": buffer for name, buffer in trainer.net.named_buffers()}
+    if isinstance(trainer.engine, SyncEngine) and not trainer.is_tuning:
+        state |= {EXCHANGE + name: tensor for name, tensor in trainer.engine.state().items()}
+    return state | {"samples": torch.tensor(trainer.samples_since_average)}
+
+
+def load_own_state(trainer: Trainer, state: Mapping[str, torch.Tensor], with_residuals: bool) -> None:
+    for name, buffer in trainer.net.named_buffers():
+        buffer.copy_(state[f"buffer/{name}"])
+    trainer.samples_since_average = int(state["samples"])
+    if isinstance(trainer.engine, SyncEngine) and with_residuals:
+        trainer.engine.load_state(
+            {k.removeprefix(EXCHANGE): t for k, t in state.items() if k.startswith(EXCHANGE)}
+        )
+
+
 def load_trainer_state(trainer: Trainer, state: Mapping[str, torch.Tensor]) -> None:
+    """Collective."""
     trainer.net.load_state_dict({name: tensor for name, tensor in state.items() if "/" not in name})
     parameters, saved = _parameters(trainer), trainer.optimizer.state_dict()
     saved["state"] = {number: dict(entries) for number, entries in saved["state"].items()}
@@ -44,3 +69,5 @@ def load_trainer_state(trainer: Trainer, state: Mapping[str, torch.Tensor]) -> N
     trainer.optimizer.load_state_dict(saved)
     for name, live in trainer.guard.state().items():
         live.copy_(state.get(GUARD + name, live))
+    if isinstance(trainer.engine, AsyncEngine):
+        trainer.engine.send_state()

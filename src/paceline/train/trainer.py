@@ -161,15 +161,15 @@ class Trainer:
             self.optimizer._opt_called = True  # type: ignore[attr-defined]
         self.optimizer.zero_grad()
         self._gradients, self._in_step = None, False
-        if self.tuner and not self.tuner.done:
+        if self.tuner and self.is_tuning:
             self.tuner.note_step()
 
     @torch.no_grad()
     def synchronize(self) -> None:
         """Give all processes the same weights and batch-norm statistics, to validate or save. Collective."""
-        group = self.store.group
-        for statistic, mean in zip(running_statistics(self.net), self.mean_statistics(), strict=True):
-            statistic.copy_(mean)
+        group, statistics = self.store.group, running_statistics(self.net)
+        for name, mean in self.mean_statistics().items():
+            statistics[name].copy_(mean)
         self.samples_since_average = 0
         if isinstance(self.engine, AsyncEngine):
             self.engine.pull()
@@ -182,19 +182,22 @@ class Trainer:
                 for parameter in parameters:
                     group.broadcast_(parameter)
 
-    def mean_statistics(self) -> list[torch.Tensor]:
+    def mean_statistics(self) -> dict[str, torch.Tensor]:
         """The job's batch-norm statistics, each process's weighted by its recent samples. Collective."""
         statistics = running_statistics(self.net)
-        values = torch.cat([*(statistic.flatten().cpu() for statistic in statistics), torch.ones(1)])
+        values = torch.cat([*(statistic.flatten().cpu() for statistic in statistics.values()), torch.ones(1)])
         sums = self.store.group.sum_(values.double() * self.samples_since_average)
-        if not sums[-1] or self.store.num_workers == 1:
+        if not sums[-1] or not statistics:
             return statistics
-        means = (
-            (sums[:-1] / sums[-1]).split([statistic.numel() for statistic in statistics])
-            if statistics
-            else []
-        )
-        return [mean.view_as(own).to(own) for own, mean in zip(statistics, means, strict=True)]
+        means = (sums[:-1] / sums[-1]).split([statistic.numel() for statistic in statistics.values()])
+        return {
+            name: mean.view_as(own).to(own)
+            for (name, own), mean in zip(statistics.items(), means, strict=True)
+        }
+
+    @property
+    def is_tuning(self) -> bool:
+        return bool(self.tuner and not self.tuner.done)
 
     @property
     def network_seconds(self) -> float:
