@@ -41,7 +41,7 @@ class Fault(nn.Module):
         super().__init__()
         self.net = net
         self.kind, rank, first, last, *self.in_validation = os.environ["FAULT"].split()
-        is_struck = os.environ.get("PACELINE_DEVICE", os.environ.get("RANK", "0")) == rank
+        is_struck = rank in ("all", os.environ.get("PACELINE_DEVICE", os.environ.get("RANK", "0")))
         is_first_attempt = os.environ.get("PACELINE_RESTARTS", "0") == "0"
         self.passes = range(int(first), int(last) + 1) if is_struck and is_first_attempt else ()
         self.seen = 0

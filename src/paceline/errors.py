@@ -9,6 +9,9 @@ class PacelineError(Exception):
 
     exit_status = 1
 
+    def with_kind(self) -> str:
+        return f"error: {self}"
+
 
 class InputError(PacelineError, ValueError):
     """The user's flags, files or data can't be used as they are."""
@@ -26,6 +29,9 @@ class Paused(PacelineError):
     """The run was asked to stop, has saved, and can continue."""
 
     exit_status = 75
+
+    def with_kind(self) -> str:
+        return str(self)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

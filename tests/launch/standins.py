@@ -67,16 +67,17 @@ def qsub(*arguments):
     (count,) = [int(request[1]) for request in requests if request[1]]
     hosts = (HERE / "hosts").read_text().split()[:count]
     (HERE / "nodefile").write_text("".join(f"{host}\n" * 2 for host in hosts))
-    variables = {"PBS_NODEFILE": HERE / "nodefile", "PBS_ENVIRONMENT": "PBS_BATCH", "PBS_JOBID": "7.head"}
-    run = f"echo $$ > {HERE}/pid; exec {dict(options)['-S']} {shlex.quote(os.path.abspath(script))}"
+    job = f"{7 + len(list(HERE.glob('*.client')))}.head"
+    variables = {"PBS_NODEFILE": HERE / "nodefile", "PBS_ENVIRONMENT": "PBS_BATCH", "PBS_JOBID": job}
+    run = f"echo $$ > {HERE}/{job}.pid; exec {dict(options)['-S']} {shlex.quote(os.path.abspath(script))}"
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "start_new_session": True}
-    (HERE / "client").write_text(str(on(hosts[0], variables, "sh", "-c", run, **quiet).pid))
-    print("7.head")
+    (HERE / f"{job}.client").write_text(str(on(hosts[0], variables, "sh", "-c", run, **quiet).pid))
+    print(job)
 
 
 def qstat(option, job):
-    assert (option, job) == ("-f", "7.head")
-    if psutil.pid_exists(int((HERE / "client").read_text())):
+    assert option == "-f"
+    if psutil.pid_exists(int((HERE / f"{job}.client").read_text())):
         print(f"Job Id: {job}\n    job_state = R")
     elif (HERE / "flavour").read_text() == "torque":
         print(f"Job Id: {job}\n    job_state = C")
@@ -85,8 +86,7 @@ def qstat(option, job):
 
 
 def qdel(job):
-    assert job == "7.head"
-    os.kill(int((HERE / "pid").read_text()), signal.SIGTERM)
+    os.kill(int((HERE / f"{job}.pid").read_text()), signal.SIGTERM)
 
 
 def pbsdsh(*arguments):

@@ -27,7 +27,7 @@ from paceline.config.launch import LaunchOptions
 from paceline.launch.hosts import Host
 from paceline.launch.job import describe_job
 from paceline.launch.machine import count_cores
-from paceline.launch.scheduler import run_job
+from paceline.launch.scheduler import Scheduler
 
 AWKWARD = "a b'c\"d $(touch x) `id` \\ ;*:=é\nsecond line"
 
@@ -204,7 +204,7 @@ def test_servers_run_on_spare_hosts_until_the_workers_end(capfd):
         "worker": ["until [ -e s0 -a -e s1 ]; do sleep 0.02; done; echo $WHO $WORLD_SIZE"],
         "server": ["echo $WHO ${RANK-none}; touch s$PACELINE_SERVER; sleep 600"],
     }
-    assert run_job(dataclasses.replace(job, commands=commands)) == 0
+    assert Scheduler(dataclasses.replace(job, commands=commands)).run() == 0
     assert sorted(labelled(capfd.readouterr().out)) == [
         ("a:0", "w 1"),
         ("b:server0", "s none"),
@@ -231,7 +231,8 @@ def test_servers_run_on_spare_hosts_until_the_workers_end(capfd):
         ("-n 2 --env NOT_SET_ANYWHERE true", "no such variable"),
         ("-n 2 --env RANK=1 true", "sets this itself"),
         ("-H hosts --env CUDA_VISIBLE_DEVICES true", "gpus="),
-        ("-n 2 --env-server A:1 true", "folded"),
+        ("-n 2 -s 0 --env-server A:1 true", "leaves none"),
+        ("-n 2 --min-workers 2 true", "without --max-restarts"),
         ("-n 2 --json true", "--dry-run"),
         ("-n 2 --p3 true", "--p3"),
         ("-n 2 --hostfil3 x true", "--hostfile"),

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import netns
 import pytest
-from helpers import Result, wait_until
+from helpers import NETS, Job, Result, summary, wait_until
 from launch import clusters, standins
 from launch.support import (
     LINGER,
@@ -68,6 +68,7 @@ def test_a_job_is_submitted_and_followed(cluster):
     assert "s3cret" not in (folder / "job.sh").read_text()
     assert_all_gone(cluster.net)
     assert {path.name for path in folder.iterdir()} - {"queue.log"} == {
+        "job.id",
         "job.sh",
         "output.log",
         "status",
@@ -119,3 +120,36 @@ def test_a_job_that_someone_else_kills_is_not_waited_for(cluster):
 def test_the_schedulers_refusal_is_passed_on(cluster):
     result = cluster.launch("--queue", "nowhere", "--log-dir", "logs", "true")
     assert result.status == 1 and " refused " in result.err and not Path("logs/job.json").exists()
+
+
+def training(rec, fault, *more):
+    flags = ("--data-train", rec, "--network", f"{NETS}:faulty", "--batch-size", 5, *more)
+    return ("--env", f"FAULT={fault}", "--env", "OMP_NUM_THREADS=1", "paceline", "train", *flags)
+
+
+def test_a_job_that_has_saved_queues_itself_again(cluster, rec):
+    # Both workers are signalled in their sixth step of each job.
+    result = cluster.launch(*training(rec, "SIGUSR1 all 6 6", "--epochs", 2)).ok()
+    assert result.out.count("queued again at step 6") == 1
+    [out] = Path("runs").glob("2*")
+    assert [summary(out)[key] for key in ("status", "steps", "samples")] == ["finished", 10, 100]
+    assert_all_gone(cluster.net)
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster, rec):
+    flags = training(rec, "none 0 0 0", "--epochs", 10**6, "--out", "run")
+    cancel = instruction(cluster.launch("--detach", "--log-dir", "logs", *flags), "Stop")
+    wait_until(lambda: "Speed" in Path("logs/output.log").read_text())
+    Job(cluster.net.head.command("sh", "-c", cancel), cluster.env).finish().ok()
+    assert_all_gone(cluster.net, 30)
+    assert "queued again" not in Path("logs/output.log").read_text()
+    # Grid Engine's qdel kills outright.
+    assert cluster.launcher == "sge" or summary(Path("run"))["status"] == "interrupted"
+
+
+def test_two_jobs_without_progress_end_the_chain(cluster, rec):
+    if cluster.launcher != "slurm":
+        pytest.skip("the rule is the same for all")
+    result = cluster.launch("--max-restarts", 0, *training(rec, "SIGKILL 1 1 1"))
+    assert result.status == 137 and result.out.count("queued again") == 1
+    assert "2 jobs in a row made no progress" in result.out

@@ -41,7 +41,7 @@ def main() -> NoReturn:
     try:
         status = dispatch(sys.argv[1:])
     except PacelineError as error:
-        print(f"paceline: error: {error}", file=sys.stderr)
+        print(f"paceline: {error.with_kind()}", file=sys.stderr)
         status = error.exit_status
     except KeyboardInterrupt:
         status = 130

@@ -12,26 +12,21 @@ from paceline.launch.job import Job, describe_job
 from paceline.launch.launchers import LAUNCHERS, choose
 from paceline.launch.launchers.base import BatchLauncher
 from paceline.launch.output import notice
-from paceline.launch.scheduler import run_job
+from paceline.launch.scheduler import Scheduler
 
 
 def check_processes(job: Job) -> None:
     options = job.options
     if (options.num_workers or len(job.hosts)) * options.ranks_per_worker > MAX_PROCESSES:
         raise InputError(f"-n times -g is over {MAX_PROCESSES} processes, which is the limit")
-    placement = job.placement() if job.hosts else None
-    separate = placement is not None and not placement.folded and bool(placement.servers)
-    if options.env_server and not separate:
-        raise InputError(
-            "--env-server is for server processes, and this job has none: without spare hosts, servers are"
-            " folded into the workers. Leave it out, or use --env-worker."
-        )
-    if separate and "server" not in job.commands and not options.dry_run:
-        if options.env_server:
-            raise InputError(
-                "--env-server is for server processes, and this command needs none. Leave it out."
-            )
-        notice("this command needs no server process, so the spare hosts stay idle")
+    if options.min_workers and not job.max_restarts:
+        raise InputError("--min-workers would have no effect without --max-restarts")
+    if (options.min_workers or 0) > (options.num_workers or len(job.hosts)):
+        raise InputError("--min-workers is more than the job starts with")
+    if options.env_server and options.num_servers == 0:
+        raise InputError("--env-server is for server processes, and -s 0 leaves none. Leave it out.")
+    if options.env_server and job.hosts and job.placement().folded:
+        notice("no host is spare, so --env-server reaches only the servers that workers start for dist_async")
 
 
 def run(argv: list[str]) -> int:
@@ -39,7 +34,7 @@ def run(argv: list[str]) -> int:
     options = LaunchOptions(**flags)
     if not command or not command[0].strip():
         raise InputError("name the command after the options, as in: paceline launch -n 2 paceline train ...")
-    job = describe_job(options, command, *choose(options))
+    job = describe_job(options, command, *choose(options), argv)
     check_processes(job)
     launcher = LAUNCHERS[job.launcher]()
     if options.dry_run:
@@ -51,4 +46,4 @@ def run(argv: list[str]) -> int:
         return submit(job, launcher)
     if options.detach:
         return detach_over_ssh(job) if job.launcher == "ssh" else detach_here(job)
-    return run_job(job)
+    return Scheduler(job).run()

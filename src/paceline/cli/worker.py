@@ -91,20 +91,19 @@ def _start_devices(argv: list[str], count: int) -> int:
     from paceline.addresses import LOOPBACK, free_port
     from paceline.launch.supervise import run_together
 
-    with tempfile.TemporaryDirectory(prefix="paceline-") as scratch:
-        failure = Path(scratch, "failure")
-        shared = os.environ | {
-            "PACELINE_DEVICES": str(count),
-            "PACELINE_FAILURE_FILE": str(failure),
-        }
-        if "RANK" not in os.environ:
-            shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
+    failure = Path(tempfile.gettempdir(), f"paceline-{os.urandom(8).hex()}.failure")
+    shared = os.environ | {"PACELINE_DEVICES": str(count), "PACELINE_FAILURE_FILE": str(failure)}
+    if "RANK" not in os.environ:
+        shared |= {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(free_port())}
+    try:
         # -P: a file in the user's folder must not stand in for a library of the same name.
+        command = [sys.executable, "-P", "-m", "paceline", *argv]
         status = run_together(
-            [sys.executable, "-P", "-m", "paceline", *argv],
-            [shared | {"PACELINE_DEVICE": str(index)} for index in range(count)],
+            command, [shared | {"PACELINE_DEVICE": str(n)} for n in range(count)], saves=True
         )
-        return int(failure.read_text() or status) if failure.exists() else status
+        return int(failure.read_text() or status) if failure.exists() and status < 128 else status
+    finally:
+        failure.unlink(missing_ok=True)
 
 
 def _is_first_failure(status: int) -> bool:
@@ -121,6 +120,8 @@ def _is_first_failure(status: int) -> bool:
 def _be_device(work: Callable[[Placement, Stopping], None]) -> NoReturn:
     stopping = Stopping()
     stopping.listen()
+    # c10d warns whenever it can't find a name for an address, which does no harm.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     place, status, message = read_placement(), 0, ""
     try:
         work(place, stopping)
@@ -138,7 +139,7 @@ def _be_device(work: Callable[[Placement, Stopping], None]) -> NoReturn:
         cause_text = f" {error}\n" if getattr(error, "errno", None) in FULL else f"\n{traceback.format_exc()}"
         message = f"paceline: device {place.local_rank} on {place.host} failed:{cause_text}"
     stopping.saves = True
-    if status and _is_first_failure(status):
+    if message and _is_first_failure(status):
         sys.stderr.write(message)
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):

@@ -20,6 +20,7 @@ from paceline.config.options import (
 from paceline.errors import InputError
 
 MAX_PROCESSES = 4096
+TRAIN_RESTARTS = 10
 REFUSED = {"--p3": "Paceline has no such transport, and exchanges gradients during the backward pass anyway"}
 
 
@@ -164,6 +165,15 @@ class JobOptions:
         integer(1, MAX_PROCESSES),
         "How many copies of the command each worker starts, for a script written for torchrun.",
         aliases=("-g",),
+    )
+    max_restarts: int | None = option(
+        None,
+        integer(0, 10**6),
+        "How often to start again, on the hosts that remain, after a process or host is lost.",
+        auto=f"{TRAIN_RESTARTS} for paceline train, else 0",
+    )
+    min_workers: int | None = option(
+        None, integer(1, MAX_PROCESSES), "The fewest workers to start again with.", auto="1"
     )
     env_worker: tuple[str, ...] = option((), VARIABLES, "Like --env, for workers only. NAME:VALUE works too.")
     env_server: tuple[str, ...] = option((), VARIABLES, "Like --env, for server processes only.")

@@ -52,12 +52,13 @@ class Group:
         members: Sequence[Member],
         store: dist.Store | None = None,
         address: str = addresses.LOOPBACK,
+        name: str = "",
     ) -> None:
         self.rank, self.size, self.members = rank, len(members), members
         self.me = members[rank]
         self.address = address
         self.store = store
-        self._channels = itertools.count()
+        self._channels = (f"{name}/channel{number}" for number in itertools.count())
         self._control = self.open_gloo() if self.size > 1 else None
 
     @classmethod
@@ -74,7 +75,7 @@ class Group:
     def open_store(self) -> dist.Store:
         """A part of the job's torch store that nothing else uses."""
         assert self.store
-        return dist.PrefixStore(f"channel{next(self._channels)}", self.store)
+        return dist.PrefixStore(next(self._channels), self.store)
 
     def open_gloo(self) -> Any:
         """Connections of their own, for a thread whose collectives must not interleave with another's."""

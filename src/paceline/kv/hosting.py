@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import json
 import os
 import secrets
 import sys
@@ -38,11 +39,13 @@ def connect(group: Group, count: int | None) -> Client:
         raise InputError("dist_async needs at least one server. Raise -s.")
     own = [index for index in range(count) if group.ranks_of(index % group.num_workers)[0] == group.rank]
     ports = {index: addresses.free_port(group.address) for index in own}
-    environment = {"PACELINE_KEY": secret.hex(), "PACELINE_ADDRESS": group.address}
+    environment = json.loads(os.environ.get("PACELINE_SERVER_VARIABLES", "{}"))
+    environment |= {"PACELINE_KEY": secret.hex(), "PACELINE_ADDRESS": group.address}
     processes = {
         index: Supervised(
             [sys.executable, "-P", "-m", "paceline.kv.server"],
             os.environ | environment | {"PACELINE_SERVER_PORT": str(port)},
+            grace_s=0,
         )
         for index, port in ports.items()
     }

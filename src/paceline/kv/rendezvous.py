@@ -30,7 +30,7 @@ def join() -> Group:
     try:
         is_host = place.task == place.device == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         store = open_store(master, place.port, is_host)
-        cards = _exchange_cards(store, place, master)
+        name, cards = _exchange_cards(store, place, master)
     except dist.DistError as error:
         raise PeerLost(error) from None
 
@@ -46,7 +46,7 @@ def join() -> Group:
     workers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     members = [Member(card["host"], workers[key]) for card, key in zip(cards, keys, strict=True)]
     rank = [(card["task"], card["device"]) for card in cards].index((place.task, place.device))
-    return Group(rank, members, store, address)
+    return Group(rank, members, store, address, name)
 
 
 def open_store(master: str, port: int, is_host: bool) -> dist.Store:
@@ -59,7 +59,7 @@ def open_store(master: str, port: int, is_host: bool) -> dist.Store:
     else:
         meeting.await_master(master, port)
         store = dist.TCPStore(master, port, timeout=timeout)
-    return dist.PrefixStore(f"paceline/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    return dist.PrefixStore("paceline", store)
 
 
 def fetch(store: dist.Store, key: str, what: str) -> Any:
@@ -70,24 +70,42 @@ def fetch(store: dist.Store, key: str, what: str) -> Any:
     return json.loads(store.get(key))
 
 
-def _exchange_cards(store: dist.Store, place: Placement, master: str) -> list[dict[str, Any]]:
-    """Every process's placement and view of the master, in rank order."""
-    is_first = place.task == place.device == 0
+def _exchange_cards(store: dist.Store, place: Placement, master: str) -> tuple[str, list[dict[str, Any]]]:
+    """This meeting's name, and every process's placement and view of the master, in rank order.
+
+    torchrun keeps its store through restarts, so each meeting has a new name, and an old one may still show.
+    """
+    own = dataclasses.asdict(place) | {
+        "master": master,
+        "machine": socket.gethostname(),
+        "id": os.urandom(8).hex(),
+    }
+    is_first, wait, joined = place.task == place.device == 0, meeting.Wait(), None
     if is_first:
-        store.set("tasks", str(place.tasks))
-    if (tasks := fetch(store, "tasks", "node 0")) != place.tasks:
+        store.set("meeting", json.dumps([own["id"], place.tasks]))
+    while True:
+        name, tasks = fetch(store, "meeting", "node 0")
+        if name != joined:
+            joined, key = name, f"{name}/card/{place.task}/{place.device}"
+            if "TORCHELASTIC_RUN_ID" not in os.environ:
+                _require_own_place(store, key, place, tasks)
+            store.set(key, json.dumps(own))
+        if is_first:
+            cards = []
+            for task in range(place.tasks):
+                first = fetch(store, f"{name}/card/{task}/0", f"node {task}")
+                others = (
+                    fetch(store, f"{name}/card/{task}/{i}", first["host"]) for i in range(1, first["devices"])
+                )
+                cards += [first, *others]
+            store.set(f"{name}/cards", json.dumps(cards))
+        if store.check([f"{name}/cards"]) and own in (cards := json.loads(store.get(f"{name}/cards"))):
+            return name, cards
+        wait.pause("the other nodes")
+
+
+def _require_own_place(store: dist.Store, key: str, place: Placement, tasks: int) -> None:
+    if tasks != place.tasks:
         raise InputError(f"node 0 was started with -n {tasks}, and this one with -n {place.tasks}. Use one.")
-    if store.add(f"taken/{place.task}/{place.device}", 1) > 1:
+    if store.add(f"{key}/taken", 1) > 1:
         raise InputError(f"two nodes were started as number {place.task}. Give each its own -nr.")
-    card = dataclasses.asdict(place) | {"master": master, "machine": socket.gethostname()}
-    store.set(f"card/{place.task}/{place.device}", json.dumps(card))
-    if is_first:
-        cards = []
-        for task in range(place.tasks):
-            first = fetch(store, f"card/{task}/0", f"node {task}")
-            cards += [
-                first,
-                *(fetch(store, f"card/{task}/{i}", first["host"]) for i in range(1, first["devices"])),
-            ]
-        store.set("cards", json.dumps(cards))
-    return fetch(store, "cards", "the other nodes")

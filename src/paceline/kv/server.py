@@ -1,9 +1,12 @@
 """A server process: `python -m paceline.kv.server`. A worker or the launcher starts it, and ends it."""
 
+import contextlib
 import json
 import os
 import signal
+import socket
 import sys
+import time
 from typing import NoReturn
 
 import torch
@@ -59,7 +62,9 @@ def serve(door: zmq.Socket) -> NoReturn:
 
 
 def main() -> NoReturn:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # A signal to the whole host asks the workers to save, and they need the servers for that. Its owner kills it.
+    for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):
+        signal.signal(getattr(signal, name, signal.SIGINT), signal.SIG_IGN)
     keep_freed_memory()
     if not (secret := wire.read_secret()):
         raise InputError("a server needs the job's key: set PACELINE_KEY_FILE.")
@@ -70,6 +75,11 @@ def main() -> NoReturn:
         serve(open_door(secret, address, port))
     door = open_door(secret, address, "*")
     place = read_placement({name: value for name, value in os.environ.items() if name != "WORLD_SIZE"})
+    # Not every command opens a store, so this waits without complaint.
+    while True:
+        with contextlib.suppress(OSError), socket.create_connection((place.master, place.port), 5):
+            break
+        time.sleep(0.1)
     card = [place.host, door.getsockopt_string(zmq.LAST_ENDPOINT)]
     open_store(meeting.resolve(place.master), place.port, is_host=False).set(
         f"server/{os.environ['PACELINE_SERVER']}", json.dumps(card)

@@ -75,7 +75,8 @@ class KVStore:
         compression = Compression.of(settings)
         if compression.type == "powersgd" and self.servers:
             raise InputError(
-                "powersgd needs two sums among the workers, so it can't go through servers. Use 2bit."
+                "powersgd needs two sums among the workers, so it can't go through servers. "
+                "Use 2bit, or a synchronous store and -s 0."
             )
         self.group.require_same({"the compression": repr(compression)}, "Set the same one on every worker.")
         self.compression = compression

@@ -6,6 +6,7 @@ With a SLOT, which tells the scheduler which host this is, the agent calls back 
 environment. Without one it talks over standard input and output. Its imports are kept light.
 """
 
+import binascii
 import contextlib
 import os
 import queue
@@ -15,21 +16,25 @@ import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Mapping
 from typing import IO
 
 from paceline.errors import PacelineError
 from paceline.launch import keeper, machine, network
+from paceline.launch.frost import Frost
 from paceline.launch.link import GREETING, Link, Message
+from paceline.launch.notes import Letterbox
 from paceline.launch.supervise import Supervised, go_to_background, on_stop_signals
 
 MAX_LINE_BYTES = 1 << 20
+FETCH_BYTES = 8 << 20
 TICK_S = 0.25
 
 
 def resolve(command: list[str]) -> list[str]:
     """The words to execute. Paceline and its modules run in this interpreter; one word is shell code."""
-    if command[0] == "paceline" or command[0].startswith("paceline.launch."):
+    if command[0] == "paceline" or command[0].startswith("paceline."):
         return [sys.executable, "-P", "-m", *command]
     if len(command) == 1:
         if sys.platform == "win32":
@@ -53,6 +58,10 @@ class Agent:
         self.link, self.key = link, key
         self.beacon: network.Beacon | None = None
         self.processes: list[tuple[Supervised, threading.Thread]] = []
+        self.specs: list[Message] = []
+        self.letterbox = Letterbox(self.deliver)
+        self.can_save = False
+        self.frost: Frost | None = None
         self.inbox: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
 
     def run(self, slot: str) -> None:
@@ -66,24 +75,30 @@ class Agent:
         }
         self.link.send({"type": "hello", "slot": slot, "versions": machine.versions(), **facts})
         threading.Thread(target=self.read, daemon=True).start()
-        handlers = {"listen": self.listen, "probe": self.probe, "start": self.start, "stop": self.stop}
-        with on_stop_signals(lambda signum: self.inbox.put({"type": "signal", "signum": signum})):
+        handlers = {
+            "listen": self.listen,
+            "probe": self.probe,
+            "start": self.start,
+            "signal": self.pass_signal,
+            "kill": self.kill,
+            "fetch": self.fetch,
+        }
+        with on_stop_signals(lambda signum: self.inbox.put({"type": "signalled", "signum": signum})):
             while not self.link.is_silent():
+                self.look_around()
                 try:
                     message = self.inbox.get(timeout=TICK_S)
                 except queue.Empty:
                     continue
-                if message is None:
-                    break
-                if message["type"] == "signal":
-                    reason = f"its agent got {signal.Signals(message['signum']).name}"
-                    self.link.send({"type": "lost", "reason": reason})
+                if message is None or (message["type"] == "signalled" and not self.leave(message["signum"])):
                     break
                 try:
-                    handlers[message["type"]](message)
+                    if message["type"] in handlers:
+                        handlers[message["type"]](message)
                 except (PacelineError, OSError) as error:
                     self.link.send({"type": "lost", "reason": str(error)})
-            self.stop({"signum": signal.SIGTERM})
+            for process, _ in self.processes:
+                process.stop()
             for process, _ in self.processes:
                 process.wait()
             for _, watcher in self.processes:
@@ -108,8 +123,12 @@ class Agent:
             self.beacon.listening.close()
         base = host_environment(request["defaults"])
         groups, specs = request["groups"], request["processes"]
+        self.processes, self.specs, self.can_save = [], specs, False
+        self.frost = Frost(request["frozen_after_s"]) if request["frozen_after_s"] else None
+        if request.get("seconds_left"):
+            base["PACELINE_DEADLINE"] = str(time.time() + request["seconds_left"])
         for position, spec in enumerate(specs):
-            environment = base | spec["environment"]
+            environment = base | spec["environment"] | self.letterbox.admit(spec["id"])
             if len(specs) > 1:
                 cores = len(machine.share(machine.count_cores(), len(specs), position))
                 environment["PACELINE_CORES"] = str(cores)
@@ -123,9 +142,52 @@ class Agent:
             self.processes.append((process, watcher))
             watcher.start()
 
-    def stop(self, request: Message) -> None:
-        for process, _ in self.processes:
-            process.stop(request["signum"])
+    def pass_signal(self, request: Message) -> None:
+        for (process, _), spec in zip(self.processes, self.specs, strict=True):
+            if spec["role"] == request["role"]:
+                process.send_signal(request["signum"])
+
+    def kill(self, _: Message) -> None:
+        for process, _watcher in self.processes:
+            process.kill()
+
+    def leave(self, signum: int) -> bool:
+        """This agent was signalled. Returns whether it stays until its workers have saved."""
+        self.look_around()
+        if not self.can_save:
+            self.link.send({"type": "lost", "reason": f"its agent got {signal.Signals(signum).name}"})
+            return False
+        self.link.send({"type": "leaving"})
+        self.pass_signal({"role": "worker", "signum": signal.SIGTERM})
+        return True
+
+    def deliver(self, process: int, name: str, value: object) -> None:
+        self.can_save |= name == "saves"
+        self.link.send({"type": "note", "id": process, "name": name, "value": value})
+
+    def look_around(self) -> None:
+        self.letterbox.empty()
+        if self.frost:
+            for position in self.frost.find([process.pid for process, _ in self.processes]):
+                self.link.send({"type": "frozen", "id": self.specs[position]["id"]})
+
+    def fetch(self, request: Message) -> None:
+        """The files below a folder, or a piece of a file."""
+        reply: Message = {"type": "reply"}
+        try:
+            if os.path.isdir(path := request["path"]):
+                reply["names"] = [
+                    os.path.relpath(os.path.join(folder, name), path).replace(os.sep, "/")
+                    for folder, _, names in os.walk(path)
+                    for name in names
+                ]
+            else:
+                with open(path, "rb") as file:
+                    file.seek(request["offset"])
+                    reply["data"] = binascii.b2a_base64(file.read(FETCH_BYTES)).decode()
+        except OSError as error:
+            reply["error"] = str(error)
+        self.link.send(reply)
 
     def watch(self, name: int, process: Supervised) -> None:
         streams = enumerate((process.stdout, process.stderr), 1)
@@ -137,6 +199,7 @@ class Agent:
         swept = sys.platform == "linux" and returncode != -signal.SIGKILL
         for pump in pumps:
             pump.join(None if swept else keeper.LEFTOVER_GRACE_S)
+        self.letterbox.empty()
         self.link.send({"type": "exit", "id": name, "returncode": returncode})
 
     def pump(self, name: int, stream: int, pipe: IO[bytes]) -> None:

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 from paceline.errors import PacelineError
+from paceline.files import atomic
 from paceline.launch.bootstrap import module_script
 from paceline.launch.fleet import Stopped
 from paceline.launch.job import Job, write_private
@@ -27,6 +28,8 @@ JOB_FILE, SCRIPT_FILE, OUTPUT_FILE, STATUS_FILE, STOP_FILE = (
     "status",
     "stop",
 )
+# The queue's number for the job or its latest successor, and the progress that they have made.
+ID_FILE, TALLY_FILE = "job.id", "progress.json"
 QUEUE_LOG = "queue.log"
 POLL_S = 0.1
 ASK_QUEUE_EVERY_S = 5.0
@@ -58,10 +61,23 @@ def submission(job: Job, launcher: BatchLauncher) -> list[str]:
 def claim_log_dir(job: Job) -> Path:
     """The log folder, without what an earlier job with the same --log-dir left to say that it had ended."""
     log_dir = job.make_log_dir()
-    for name in (STATUS_FILE, STOP_FILE):
+    for name in (STATUS_FILE, STOP_FILE, TALLY_FILE):
         (log_dir / name).unlink(missing_ok=True)
     (log_dir / OUTPUT_FILE).touch()
     return log_dir
+
+
+def enqueue(job: Job, launcher: BatchLauncher) -> str:
+    command, log_dir = submission(job, launcher), job.log_path()
+    answer = ask(command, cwd=str(log_dir))
+    match = re.search(r"^\d[\w.\[\]@-]*", answer.stdout, re.MULTILINE)
+    if answer.returncode or not match:
+        raise PacelineError(
+            f"{command[0]} refused {log_dir / SCRIPT_FILE}: {(answer.stderr + answer.stdout).strip()}"
+        )
+    with atomic(log_dir / ID_FILE) as partial:
+        partial.write_text(match[0])
+    return match[0]
 
 
 def submit(job: Job, launcher: BatchLauncher) -> int:
@@ -73,31 +89,25 @@ def submit(job: Job, launcher: BatchLauncher) -> int:
         forget = Tether(["rm", "-f", str(log_dir / JOB_FILE)])
         cleanup.callback(forget.pull)
         already = (log_dir / OUTPUT_FILE).stat().st_size
-        command = submission(job, launcher)
-        answer = ask(command, cwd=str(log_dir))
-        match = re.search(r"^\d[\w.\[\]@-]*", answer.stdout, re.MULTILINE)
-        if answer.returncode or not match:
-            said = (answer.stderr + answer.stdout).strip()
-            raise PacelineError(f"{command[0]} refused {log_dir / SCRIPT_FILE}: {said}")
-        job_id, cancel = match[0], [launcher.cancel_command, match[0]]
+        job_id = enqueue(job, launcher)
+        cancel = [launcher.cancel_command, job_id]
         if job.options.detach:
             forget.release()
             announce(
                 f"{job.launcher} job {job_id}", ["tail", "-n", "+1", "-f", str(log_dir / OUTPUT_FILE)], cancel
             )
             return 0
-        tether = Tether(cancel)
+        tether = Tether(["sh", "-c", '"$0" "$(cat "$1")"', launcher.cancel_command, str(log_dir / ID_FILE)])
         cleanup.callback(tether.pull)
         notice(f"submitted {job.launcher} job {job_id}, with its logs in {job.log_dir}; Ctrl-C cancels it")
-        status = follow(launcher, job_id, log_dir, already, signals)
+        status = follow(launcher, log_dir, already, signals)
         tether.release()
         return status
 
 
-def follow(
-    launcher: BatchLauncher, job_id: str, log_dir: Path, offset: int, signals: queue.SimpleQueue[int]
-) -> int:
-    next_question, ended = time.monotonic() + ASK_QUEUE_EVERY_S, False
+def follow(launcher: BatchLauncher, log_dir: Path, offset: int, signals: queue.SimpleQueue[int]) -> int:
+    next_question = time.monotonic() + ASK_QUEUE_EVERY_S
+    ended: str | bool = False
     while True:
         # Listing the folder and opening the file anew make NFS show what another host has written.
         finished = STATUS_FILE in os.listdir(log_dir)
@@ -109,13 +119,14 @@ def follow(
             offset = output.tell()
         if finished:
             return int((log_dir / STATUS_FILE).read_text())
-        if ended:
+        # A job that queues itself again leaves its successor's number here.
+        if ended == (job_id := (log_dir / ID_FILE).read_text()):
             raise PacelineError(
                 f"job {job_id} left the queue without a result: it was cancelled, ran out of time, or"
                 f" can't see {log_dir} from its node. The scheduler's own messages go to {QUEUE_LOG} there."
             )
         if time.monotonic() > next_question:
-            next_question, ended = time.monotonic() + ASK_QUEUE_EVERY_S, launcher.has_ended(job_id)
+            next_question, ended = time.monotonic() + ASK_QUEUE_EVERY_S, launcher.has_ended(job_id) and job_id
         with contextlib.suppress(queue.Empty):
             raise Stopped(signals.get(timeout=POLL_S))
 

@@ -81,6 +81,7 @@ class Fleet:
         self._seating = threading.Lock()
         self._commands: list[subprocess.Popen[bytes]] = []
         self._closing = threading.Event()
+        self._listened_at = 0.0
 
     def __enter__(self) -> "Fleet":
         allow_open_files(FILES_PER_HOST * len(self.agents) + 256)
@@ -117,6 +118,19 @@ class Fleet:
         if self._port:
             self._cleanup.callback(self._port.close)
             self._port.serve(self.job.options.heartbeat_timeout, self._read)
+        self._start(starts, ticket, patient)
+
+    def add(self, job: Job) -> dict[Host, Agent]:
+        """New agents on the hosts of `job`, over pipes. Each comes back with `facts` or a `problem`."""
+        for host in self.agents.keys() & job.busy_hosts():
+            self.agents[host].problem = "replaced"
+            self.agents[host].send(None)
+        added = {host: Agent(host, host.name) for host in job.busy_hosts()}
+        self.agents |= added
+        self._start(self._launcher.starts(job), {}, patient=True)
+        return added
+
+    def _start(self, starts: list[Start], ticket: Mapping[str, str], patient: bool) -> None:
         for start in starts:
             threading.Thread(target=self._run, args=(start, ticket), daemon=True).start()
         timeout_s = self.job.options.start_timeout or self._launcher.start_timeout_s
@@ -144,10 +158,11 @@ class Fleet:
         """The next message from an agent, or None at the deadline. An agent's loss is a message too."""
         while True:
             left = TICK_S if deadline is None else max(0, min(TICK_S, deadline - time.monotonic()))
+            if time.monotonic() > self._listened_at + TICK_S:
+                self._notice_silence()
             try:
                 agent, message = self._events.get(timeout=left)
             except queue.Empty:
-                self._notice_silence()
                 if left < TICK_S and self._events.empty():
                     return None
                 continue
@@ -163,6 +178,7 @@ class Fleet:
             return agent, message
 
     def _notice_silence(self) -> None:
+        self._listened_at = time.monotonic()
         for agent in self.agents.values():
             if agent.link and not agent.problem and agent.link.is_silent():
                 seconds = self.job.options.heartbeat_timeout

@@ -24,10 +24,15 @@ from paceline.launch.fleet import open_port
 from paceline.launch.job import Job
 from paceline.launch.launchers import LAUNCHERS
 from paceline.launch.output import notice
-from paceline.launch.scheduler import run_job
-from paceline.launch.supervise import go_to_background
+from paceline.launch.requeue import requeue
+from paceline.launch.scheduler import Scheduler
+from paceline.launch.supervise import go_to_background, on_stop_signals
 
 POLL_S = 0.25
+
+
+class Requeued(Exception):
+    """The job isn't over: its successor needs the description, and will leave the status."""
 
 
 def record(log_dir: Path, run: Callable[[], int]) -> int:
@@ -42,8 +47,10 @@ def record(log_dir: Path, run: Callable[[], int]) -> int:
     try:
         status = run()
         notice("the job has finished")
+    except Requeued:
+        return 0
     except PacelineError as error:
-        notice(f"error: {error}")
+        notice(error.with_kind())
         status = error.exit_status
     (log_dir / JOB_FILE).unlink(missing_ok=True)
     with atomic(log_dir / STATUS_FILE) as partial:
@@ -56,14 +63,23 @@ def run_in_allocation(log_dir: Path) -> int:
     hosts = LAUNCHERS[job.launcher]().allocation(os.environ)
     if not hosts:
         raise PacelineError(f"this script has to run as a {job.launcher} job")
-    return run_job(dataclasses.replace(job, hosts=hosts, log_dir=str(log_dir)))
+    deadline = job.options.walltime and time.time() + job.options.walltime
+    scheduler = Scheduler(dataclasses.replace(job, hosts=hosts, log_dir=str(log_dir)), deadline=deadline)
+    try:
+        return scheduler.run()
+    except PacelineError as error:
+        # A scheduler may repeat its signal, and the successor must still be queued.
+        with on_stop_signals(lambda _: None):
+            if requeue(scheduler, error, log_dir):
+                raise Requeued from None
+        raise
 
 
 def detach_here(job: Job) -> int:
     log_dir = claim_log_dir(job)
     with go_to_background(str(log_dir / OUTPUT_FILE)):
         announce_detached(str(log_dir), job)
-    return record(log_dir, lambda: run_job(job))
+    return record(log_dir, Scheduler(job).run)
 
 
 def detach_as_first_host(job: Job) -> int:
@@ -71,7 +87,7 @@ def detach_as_first_host(job: Job) -> int:
     port = open_port(job, one_host=len(job.busy_hosts()) == 1)
     with go_to_background(str(log_dir / OUTPUT_FILE)):
         print(RECEIPT + json.dumps([str(log_dir), port.ticket]))
-    return record(log_dir, lambda: run_job(job, port))
+    return record(log_dir, Scheduler(job, port).run)
 
 
 def main(folder: str | None = None) -> int:

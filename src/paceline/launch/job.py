@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline import __version__
-from paceline.config.launch import LaunchOptions
+from paceline.config.launch import TRAIN_RESTARTS, LaunchOptions
 from paceline.errors import InputError
 from paceline.launch.hosts import Host
 from paceline.launch.placement import Placement, place
@@ -31,23 +31,38 @@ class Job:
     hosts: list[Host]
     """Empty until a queue has granted them."""
     commands: dict[str, list[str]]
-    """By role. One word is shell code. Only the roles that are named here get processes."""
+    """By role. One word is shell code."""
     variables: dict[str, dict[str, str]] = dataclasses.field(repr=False)
     """By role. The values may be secrets."""
     defaults: dict[str, str]
     folder: str
     log_dir: str
     python: str
+    name: str = ""
+    """Stays the same through restarts and requeueing, and names a run folder that the user didn't."""
+    typed: list[str] = dataclasses.field(default_factory=list)
+    """The words after `paceline launch`, without the values of variables."""
+    placed: Placement | None = None
+    """Set by a restart."""
     version: str = __version__
 
+    @property
+    def saves(self) -> bool:
+        """Whether the command is `paceline train`, which saves on a signal and goes on when run again."""
+        return bool(re.search(r"\bpaceline\s+train\b", " ".join(self.commands["worker"])))
+
+    @property
+    def max_restarts(self) -> int:
+        asked = self.options.max_restarts
+        return TRAIN_RESTARTS * self.saves if asked is None else asked
+
     def placement(self) -> Placement:
-        return place(self.hosts, self.options.num_workers, self.options.num_servers)
+        return self.placed or place(self.hosts, self.options.num_workers, self.options.num_servers)
 
     def roles(self) -> dict[str, list[Host]]:
         """The host of each worker, and of each server that is a process."""
         placement = self.placement()
-        separate = "server" in self.commands and not placement.folded
-        return {"worker": placement.workers, "server": placement.servers if separate else []}
+        return {"worker": placement.workers, "server": [] if placement.folded else placement.servers}
 
     def busy_hosts(self) -> list[Host]:
         """The hosts that need an agent. Worker 0's comes first."""
@@ -113,7 +128,17 @@ def parse_variables(
     return variables
 
 
-def describe_job(options: LaunchOptions, command: Sequence[str], launcher: str, hosts: list[Host]) -> Job:
+def _without_secrets(word: str, options: LaunchOptions) -> str:
+    for item in (*options.env, *options.env_worker, *options.env_server):
+        if word == item or word.endswith(f"={item}"):
+            return word.removesuffix(item) + re.sub(r"([:=]).*", r"\1...", item, flags=re.DOTALL)
+    return word
+
+
+def describe_job(
+    options: LaunchOptions, command: Sequence[str], launcher: str, hosts: list[Host], argv: Sequence[str] = ()
+) -> Job:
+    name = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
     remote = launcher != "local"
     common = parse_variables("--env", options.env, os.environ, remote)
     own = {"worker": options.env_worker, "server": options.env_server}
@@ -121,13 +146,15 @@ def describe_job(options: LaunchOptions, command: Sequence[str], launcher: str, 
         options=options,
         launcher=launcher,
         hosts=hosts,
-        commands={"worker": list(command)},
+        commands={"worker": list(command), "server": ["paceline.kv.server"]},
         variables={
             role: common | parse_variables(f"--env-{role}", own[role], os.environ, remote) for role in own
         },
         defaults={name: value for name, value in os.environ.items() if FORWARDED.fullmatch(name)},
         folder=options.sync_dst_dir or os.getcwd(),
-        log_dir=options.log_dir or f"runs/launch-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}",
+        log_dir=options.log_dir or f"runs/launch-{name}",
+        name=name,
+        typed=[_without_secrets(word, options) for word in argv],
         python=options.python or sys.executable,
     )
 

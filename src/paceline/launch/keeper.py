@@ -2,8 +2,9 @@
 
 No handler runs in a process that gets SIGKILL, so the cleaning up has to be done by another one:
 this script. Its standard input is a pipe from the owner, who writes the command as a line of JSON.
-A further byte names the signal to stop with, and the end of the pipe means SIGTERM. The script ends
-as the command did. It runs without site-packages, and holds the calls that differ between systems.
+Each further byte is a signal to pass on, or KILL. The end of the pipe means SIGTERM, unless a signal has
+been sent, and SIGKILL after a grace. The script ends as the command did. It runs without site-packages,
+and holds the calls that differ between systems.
 """
 
 import contextlib
@@ -19,6 +20,7 @@ from collections.abc import Callable
 GRACE_S = 5.0
 LEFTOVER_GRACE_S = 2.0
 POLL_S = 0.01
+KILL = 0
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
 
@@ -65,16 +67,22 @@ def has_children() -> bool:
     return True
 
 
-def await_order() -> int:
-    signum = (sys.stdin.buffer.read(1) or [signal.SIGTERM])[0]
-    ordered.set()
-    return signum
+def await_end(pass_on: Callable[[int], object], grace_s: float) -> None:
+    """Pass on signals, and return when it is time to kill."""
+    while order := sys.stdin.buffer.read(1):
+        ordered.set()
+        if order[0] == KILL:
+            return
+        pass_on(order[0])
+    if not ordered.is_set():
+        ordered.set()
+        pass_on(signal.SIGTERM)
+    time.sleep(grace_s)
 
 
-def keep_posix(child: subprocess.Popen[bytes]) -> int:
+def keep_posix(child: subprocess.Popen[bytes], grace_s: float) -> int:
     def obey() -> None:
-        send(0, await_order())
-        time.sleep(GRACE_S)
+        await_end(lambda signum: send(0, signum), grace_s)
         for pid in descendants() or [child.pid]:
             send(pid, signal.SIGKILL)
 
@@ -86,7 +94,7 @@ def keep_posix(child: subprocess.Popen[bytes]) -> int:
             # A second signal would cut short a process that is already cleaning up.
             if not (ordered.is_set() and group == os.getpid()):
                 send(pid, signal.SIGTERM)
-    deadline = time.monotonic() + (GRACE_S if ordered.is_set() else LEFTOVER_GRACE_S)
+    deadline = time.monotonic() + (grace_s if ordered.is_set() else LEFTOVER_GRACE_S)
     while has_children():
         if time.monotonic() > deadline:
             for pid in descendants():
@@ -97,7 +105,8 @@ def keep_posix(child: subprocess.Popen[bytes]) -> int:
 
 def keep_windows(child: subprocess.Popen[bytes]) -> int:
     def obey() -> None:
-        await_order()
+        # There is no gentler signal to pass on.
+        sys.stdin.buffer.read(1)
         subprocess.run(["taskkill", "/T", "/F", "/PID", str(child.pid)], capture_output=True)
 
     threading.Thread(target=obey, daemon=True).start()
@@ -138,7 +147,7 @@ def main() -> None:
     line = sys.stdin.buffer.readline()
     if not line.endswith(b"\n"):
         return
-    command, environment, secrets = json.loads(line)
+    command, environment, secrets, grace_s = json.loads(line)
     with contextlib.ExitStack() as files:
         try:
             for variable, text in secrets.items():
@@ -150,7 +159,7 @@ def main() -> None:
         except OSError as error:
             print(f"can't run '{command[0]}': {error.strerror}: {error.filename}", file=sys.stderr)
             sys.exit(127 if isinstance(error, FileNotFoundError) else 126)
-        returncode = keep_windows(child) if sys.platform == "win32" else keep_posix(child)
+        returncode = keep_windows(child) if sys.platform == "win32" else keep_posix(child, grace_s)
     if ordered.is_set() and sys.platform not in ("linux", "win32"):
         # Where descendants can't be listed, the group stands for them, and this process is in it.
         send(0, signal.SIGKILL)

@@ -1,5 +1,6 @@
 """A job's processes, and the start request that each agent gets for its own."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,6 +60,8 @@ def job_variables(job: Job, wiring: Wiring) -> dict[str, str]:
         "WORLD_SIZE": str(len(placement.workers) * job.options.ranks_per_worker),
         "PACELINE_NUM_WORKERS": str(len(placement.workers)),
         "PACELINE_NUM_SERVERS": str(len(placement.servers)),
+        "PACELINE_JOB_NAME": job.name,
+        **({"PACELINE_SPARE_SERVERS": str(len(placement.servers))} if job.roles()["server"] else {}),
         **({"PACELINE_ALLOW_PUBLIC_ADDRESS": "1"} if job.options.allow_public_address else {}),
     }
 
@@ -80,6 +83,9 @@ def own_variables(job: Job, process: Process, address: str) -> dict[str, str]:
             "LOCAL_RANK": str(process.local_rank),
             "LOCAL_WORLD_SIZE": str(job.options.ranks_per_worker),
         }
+        if job.options.env_server and job.placement().folded:
+            # For the servers that this worker may start itself.
+            variables["PACELINE_SERVER_VARIABLES"] = json.dumps(job.variables["server"])
     return variables
 
 
@@ -97,10 +103,19 @@ def start_request(
     specs = [
         {
             "id": process.id,
+            "role": process.role,
             "group": groups.index((process.role, process.index)),
             "command": job.commands[process.role],
             "environment": environment | host_variables(process.agent) | job.variables[process.role],
         }
         for process, environment in zip(processes, environments, strict=True)
     ]
-    return {"type": "start", "defaults": job.defaults, "groups": len(groups), "processes": specs, "key": key}
+    return {
+        "type": "start",
+        "defaults": job.defaults,
+        "groups": len(groups),
+        "processes": specs,
+        "key": key,
+        # Without restarts, a stopped process is the user's own business.
+        "frozen_after_s": job.options.heartbeat_timeout if job.max_restarts else None,
+    }

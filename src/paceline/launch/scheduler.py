@@ -1,151 +1,182 @@
-"""Runs one job on a fleet of agents: checks the hosts, starts the processes, and ends them together."""
+"""Runs one job on a fleet of agents: checks the hosts, starts the processes, and decides on restarts."""
 
-import re
+import os
+import shlex
 import signal
 import time
-from dataclasses import dataclass
-from pathlib import Path
 
-from paceline.errors import InputError, PacelineError
-from paceline.launch import keeper
+from paceline.errors import InputError, LostContact, PacelineError, Paused
 from paceline.launch.agreement import LINK_ADVICE, Wiring, version_conflicts, wire
+from paceline.launch.attempt import Attempt, Failure
 from paceline.launch.callback import Port
 from paceline.launch.fleet import Agent, Fleet, Stopped
 from paceline.launch.job import Job
 from paceline.launch.launchers import LAUNCHERS
-from paceline.launch.launchers.ssh import explain
 from paceline.launch.link import Message
-from paceline.launch.output import Transcript, counted, notice
-from paceline.launch.processes import Process, job_variables, list_processes, own_variables, start_request
-from paceline.launch.supervise import describe_exit, exit_status, on_stop_signals
+from paceline.launch.output import counted, notice
+from paceline.launch.regroup import Regrouping
+from paceline.launch.results import bring_home
+from paceline.launch.supervise import on_stop_signals
 from paceline.launch.sync import sync_folder
 
-# How a process fails when the real trouble is at a peer.
-LOST_A_PEER = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|DistNetworkError|ncclRemoteError|remote process exited"
-    r"|Connection was likely closed|Broken pipe|lost contact with another process"
-)
-# A process that has raised closes its sockets well before it exits, so its peers may exit first.
-WAIT_FOR_CAUSE_S = 3.0
-STOP_TIMEOUT_S = keeper.GRACE_S + 2
+# Bad input, and a command that the shell can't run.
+NEVER_RETRIED = (InputError.exit_status, 126, 127)
 
 
-@dataclass(frozen=True)
-class Failure:
-    headline: str
-    details: str
-    status: int
+class Scheduler:
+    def __init__(self, job: Job, port: Port | None = None, deadline: float | None = None) -> None:
+        """With `port`, someone else copies the folder and starts the agents. `deadline` is the wall time's end."""
+        self.job, self._port = job, port
+        launcher = LAUNCHERS[job.launcher]()
+        left_s = launcher.seconds_left(os.environ) if job.saves else None
+        self.deadline = time.time() + left_s if left_s else deadline
+        self.fleet = Fleet(job, launcher, port)
+        self.restarts = self._failures = 0
+        # The newest progress note of each host that keeps a run folder.
+        self.progress: dict[Agent, Message] = {}
+        self.stopped: Stopped | None = None
+        self._last_failure: Failure | None = None
 
-    def is_consequence(self) -> bool:
-        # A worker whose own device process was killed has lost a peer too, but is the cause.
-        return bool(LOST_A_PEER.search(self.details[-2000:])) and " was killed by " not in self.details
+    def run(self) -> int:
+        """Run the job to its end. Anything but success is raised."""
+        if self.job.options.sync_dst_dir and not self._port:
+            sync_folder(self.job)
+        with on_stop_signals(self.fleet.interrupt), self.fleet:
+            regrouping = Regrouping(self.fleet, can_add_hosts=not self._port)
+            wiring = self._prepare()
+            workers, hosts = (
+                counted(len(self.job.roles()["worker"]), "worker"),
+                counted(len(self.fleet.agents), "host"),
+            )
+            self.job.make_log_dir()
+            notice(f"starting {workers} on {hosts}, with logs in {self.job.log_dir}")
+            while ending := self._attempt(wiring):
+                wiring = self._restart(regrouping, *ending)
+            self._collect_results()
+        return 0
 
+    def _agents(self) -> list[Agent]:
+        return [self.fleet.agents[host] for host in self.fleet.job.busy_hosts()]
 
-class Attempt:
-    """One life of the job's processes. The agents outlast it."""
+    def _prepare(self) -> Wiring:
+        self.fleet.connect()
+        if problems := self.fleet.problems():
+            raise PacelineError(problems)
+        self.fleet.show_login_output()
+        if conflicts := version_conflicts(self._agents(), self.job.version):
+            raise InputError("\n".join(f"{agent.label}: {conflict}" for agent, conflict in conflicts.items()))
+        wiring = wire(self.fleet, self._agents())
+        if wiring.broken:
+            raise PacelineError(
+                "".join(f"{a.label}: {what}\n" for a, what in wiring.broken.items()) + LINK_ADVICE
+            )
+        return wiring
 
-    def __init__(self, fleet: Fleet, log_dir: Path) -> None:
-        self.fleet, self.processes = fleet, list_processes(fleet)
-        self.running: set[Process] = set()
-        self.transcripts = [
-            Transcript(p.label, log_dir / f"{p.role}-{p.index}.log", self.reader_gone) for p in self.processes
-        ]
-        fleet.on_output = lambda m: self.transcripts[m["id"]].add(m["stream"], m["text"].encode("latin-1"))
-
-    def reader_gone(self) -> None:
-        self.fleet.interrupt(signal.SIGPIPE)
-
-    def start(self, wiring: Wiring) -> None:
-        job, shared = self.fleet.job, job_variables(self.fleet.job, wiring)
-        for agent, address in wiring.addresses.items():
-            own = [process for process in self.processes if process.agent is agent]
-            environments = [shared | own_variables(job, process, address) for process in own]
-            agent.send(start_request(job, own, environments, self.fleet.key_to_send))
-        self.running = set(self.processes)
-
-    def note(self, agent: Agent, message: Message) -> Failure | None:
-        if message["type"] == "lost":
-            lost = [
-                process for process in self.processes if process.agent is agent and process in self.running
-            ]
-            self.running -= set(lost)
-            if lost:
-                return Failure(f"lost {', '.join(map(str, lost))}: {agent.problem}", explain(agent.said), 1)
-        elif message["type"] == "exit":
-            process, returncode = self.processes[message["id"]], message["returncode"]
-            self.running.discard(process)
-            if returncode:
-                transcript = self.transcripts[process.id]
-                details = "".join(f"\n  {line}" for line in transcript.last_words().splitlines())
-                headline = f"{process} {describe_exit(returncode)}"
-                return Failure(
-                    headline, f"{details}\nIts whole output is in {transcript.path}", exit_status(returncode)
-                )
-        return None
-
-    def watch(self) -> Failure | None:
-        """Wait until the workers have finished, or for the first cause of a failure."""
-        consequence, deadline = None, None
-        while any(p.role == "worker" for p in self.running) and (event := self.fleet.next_event(deadline)):
-            failure = self.note(*event)
-            if failure and not failure.is_consequence():
-                return failure
-            if failure and not consequence:
-                consequence, deadline = failure, time.monotonic() + WAIT_FOR_CAUSE_S
-        return consequence
-
-    def stop(self, signum: int, why: str | None = None) -> None:
-        """End what still runs, and wait for its last output. A further signal ends the wait."""
-        for agent in {process.agent for process in self.running}:
-            agent.send({"type": "stop", "signum": signum})
-        if why and self.running:
-            notice(f"{why}; stopping the job")
-        deadline = time.monotonic() + STOP_TIMEOUT_S
-        while self.running:
-            try:
-                if not (event := self.fleet.next_event(deadline)):
-                    return
-                self.note(*event)
-            except Stopped as stopped:
-                if stopped.signum == signal.SIGINT:
-                    return
-
-
-def prepare(fleet: Fleet) -> Wiring:
-    fleet.connect()
-    if problems := fleet.problems():
-        raise PacelineError(problems)
-    fleet.show_login_output()
-    agents = list(fleet.agents.values())
-    if conflicts := version_conflicts(agents, fleet.job.version):
-        raise InputError("\n".join(f"{agent.label}: {conflict}" for agent, conflict in conflicts.items()))
-    wiring = wire(fleet, agents)
-    if wiring.broken:
-        raise PacelineError(
-            "".join(f"{a.label}: {what}\n" for a, what in wiring.broken.items()) + LINK_ADVICE
-        )
-    return wiring
-
-
-def run_job(job: Job, port: Port | None = None) -> int:
-    """Run the job to its end. With `port`, someone else copies the folder and starts the agents."""
-    if job.options.sync_dst_dir and not port:
-        sync_folder(job)
-    fleet = Fleet(job, LAUNCHERS[job.launcher](), port)
-    with on_stop_signals(fleet.interrupt), fleet:
-        wiring = prepare(fleet)
-        attempt = Attempt(fleet, job.make_log_dir())
-        workers, hosts = counted(len(job.roles()["worker"]), "worker"), counted(len(fleet.agents), "host")
-        notice(f"starting {workers} on {hosts}, with logs in {job.log_dir}")
-        attempt.start(wiring)
+    def _attempt(self, wiring: Wiring) -> tuple[PacelineError, set[int]] | None:
+        """None if the job is done. Else what to raise if it can't restart, and the workers that are leaving."""
+        attempt = Attempt(self.fleet, self.job.log_path())
+        attempt.start(wiring, self.restarts, self.deadline)
+        failure, retry = None, False
         try:
             failure = attempt.watch()
+            if retry := bool(failure and not attempt.has_paused and self._is_worth_retrying(failure)):
+                self.stopped = attempt.kill()
+            else:
+                why = failure.headline if failure and not attempt.has_paused else None
+                self.stopped = attempt.stop(signal.SIGTERM, why)
         except Stopped as stopped:
+            self.stopped = stopped
             attempt.stop(signal.SIGINT if stopped.signum == signal.SIGINT else signal.SIGTERM)
-            raise
-        attempt.stop(signal.SIGTERM, failure.headline if failure else None)
-    if failure:
+        notes = attempt.notes["progress"]
+        self.progress |= {process.agent: note for process, note in notes.items()}
+        for agent in attempt.leaving:
+            agent.problem = agent.problem or "it was told to stop"
+
+        if attempt.has_paused:
+            paused = Paused(f"the job has saved and stopped. To go on: {self._command_to_go_on()}")
+            reasons = attempt.notes["stopping"]
+            leaving = {process.index for process, reason in reasons.items() if reason == "signal"}
+            if (
+                self.stopped
+                or "deadline" in reasons.values()
+                or not (leaving or attempt.leaving)
+                or not self.job.max_restarts
+            ):
+                raise paused
+            return paused, leaving
+        if self.stopped and (retry or not failure):
+            raise self.stopped
+        if not failure:
+            return None
         error = PacelineError(failure.headline + failure.details)
         error.exit_status = failure.status
-        raise error
-    return 0
+        if not retry:
+            raise error
+        notice(str(error))
+        self._failures += 1
+        return error, set()
+
+    def _is_worth_retrying(self, failure: Failure) -> bool:
+        before, self._last_failure = self._last_failure, failure
+        if self._failures >= self.job.max_restarts or failure.status in NEVER_RETRIED:
+            return False
+        if failure.status == LostContact.exit_status or failure.status > 128:
+            return True
+        # `paceline train` says by its status whether a restart can help. Of another command, a repeat tells.
+        return not self.job.saves and (before is None or _gist(before) != _gist(failure))
+
+    def _restart(self, regrouping: Regrouping, error: PacelineError, leaving: set[int]) -> Wiring:
+        while True:
+            regrouping.regroup(leaving)
+            leaving, count, agents = set(), len(self.fleet.job.roles()["worker"]), self._agents()
+            if count < (self.job.options.min_workers or 1):
+                if count:
+                    notice(f"only {counted(count, 'worker')} would be left, which is under --min-workers")
+                raise error
+            try:
+                unfit = (
+                    version_conflicts(agents, self.job.version) or (wiring := wire(self.fleet, agents)).broken
+                )
+            except PacelineError as trouble:
+                if isinstance(trouble, Stopped) or not any(agent.problem for agent in agents):
+                    raise
+                notice(str(trouble))
+                continue
+            for agent, reason in unfit.items():
+                notice(f"going on without {agent.label}: {reason}")
+                agent.problem = reason
+            if not unfit:
+                self.restarts += 1
+                notice(
+                    f"restart {self.restarts}: {counted(count, 'worker')} on {', '.join(a.label for a in agents)}"
+                )
+                return wiring
+
+    def _command_to_go_on(self) -> str:
+        words = ["paceline", "launch", *self.job.typed]
+        out = next((note["out"] for note in self.progress.values() if note["is_default"]), None)
+        if out and len(self.job.commands["worker"]) == 1:
+            words[-1] += f" --out {shlex.quote(out)}"
+        elif out:
+            words += ["--out", out]
+        return shlex.join(words)
+
+    def _collect_results(self) -> None:
+        holders = [agent for agent in self._agents() if agent in self.progress]
+        for agent in holders:
+            try:
+                return bring_home(self.fleet, agent, self.progress[agent])
+            except Stopped:
+                raise
+            except (PacelineError, OSError) as error:
+                notice(f"can't copy the results: {error}")
+        if holders:
+            raise PacelineError(
+                f"the run has finished, but its results are only on {holders[0].label}, "
+                f"in {self.progress[holders[0]]['folder']}"
+            )
+
+
+def _gist(failure: Failure) -> tuple[int, list[str]]:
+    """The status, and the last line that the process printed."""
+    return failure.status, failure.details.splitlines()[-2:-1]

@@ -27,6 +27,7 @@ class Supervised:
         environment: Mapping[str, str],
         capture: bool = False,
         secrets: Mapping[str, str] | None = None,
+        grace_s: float = keeper.GRACE_S,
     ) -> None:
         output = subprocess.PIPE if capture else None
         # In a session of its own, the keeper survives a SIGKILL to the owner's whole process group,
@@ -40,7 +41,9 @@ class Supervised:
         )
         self._waiting = threading.Lock()
         self.stdout, self.stderr = self._keeper.stdout, self._keeper.stderr
-        self._tell(json.dumps([list(command), dict(environment), dict(secrets or {})]).encode() + b"\n")
+        self._tell(
+            json.dumps([list(command), dict(environment), dict(secrets or {}), grace_s]).encode() + b"\n"
+        )
 
     def _tell(self, message: bytes, last: bool = False) -> None:
         lifeline = self._keeper.stdin
@@ -50,9 +53,20 @@ class Supervised:
                 lifeline.write(message)
                 lifeline.close() if last else lifeline.flush()
 
-    def stop(self, signum: int = signal.SIGTERM) -> None:
-        """Send the signal now, and SIGKILL after `keeper.GRACE_S`. Doesn't wait."""
-        self._tell(bytes([signum]), last=True)
+    def send_signal(self, signum: int) -> None:
+        self._tell(bytes([signum]))
+
+    def stop(self) -> None:
+        """Send SIGTERM unless there has been a signal, and SIGKILL after the grace. Doesn't wait."""
+        self._tell(b"", last=True)
+
+    def kill(self) -> None:
+        self._tell(bytes([keeper.KILL]), last=True)
+
+    @property
+    def pid(self) -> int:
+        """The keeper's. The command is its child."""
+        return self._keeper.pid
 
     def wait(self) -> int:
         """Wait until the command and its descendants are gone. Returns its status, or -N for signal N."""
@@ -81,8 +95,10 @@ def describe_exit(returncode: int) -> str:
 
 @contextlib.contextmanager
 def on_stop_signals(handle: Callable[[int], object]) -> Iterator[None]:
-    """Call `handle` with the number of each SIGINT, SIGTERM or SIGHUP. For the main thread only."""
+    """Call `handle` with the number of each signal that asks to stop. For the main thread only."""
     signums = [signal.SIGINT, signal.SIGTERM]
+    if sys.platform != "win32":
+        signums += [signal.SIGUSR1, signal.SIGUSR2]
     # Under nohup the user has asked for a hang-up to change nothing.
     if sys.platform != "win32" and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signums.append(signal.SIGHUP)
@@ -113,14 +129,18 @@ def go_to_background(log: str = os.devnull) -> Iterator[None]:
     os.write(succeeded, b".")
 
 
-def run_together(command: Sequence[str], environments: Sequence[Mapping[str, str]]) -> int:
+def run_together(
+    command: Sequence[str], environments: Sequence[Mapping[str, str]], saves: bool = False
+) -> int:
     """Run the command once per environment until all have ended. Call it from the main thread.
 
     The first failure ends the rest and gives the exit status. So does a stop signal, which is passed on.
+    A command that `saves` is instead given all the time it needs after one, until a second Ctrl-C.
     """
     # (index, return code) of a process, or (None, signal). SimpleQueue.put is safe in a signal handler.
     events: queue.SimpleQueue[tuple[int | None, int]] = queue.SimpleQueue()
     status, sent, kill_time = 0, 0, 0.0
+    interrupted = False
     with on_stop_signals(lambda signum: events.put((None, signum))):
         processes = [Supervised(command, environment) for environment in environments]
         for number in range(len(processes)):
@@ -135,13 +155,19 @@ def run_together(command: Sequence[str], environments: Sequence[Mapping[str, str
             except queue.Empty:
                 continue
             running -= index is not None
+            if index is None and saves and not (interrupted and code == signal.SIGINT):
+                interrupted, sent = interrupted or code == signal.SIGINT, code
+                for process in processes:
+                    process.send_signal(code)
+                continue
             # A killed process may be reported after a peer that missed it, and still has to be named.
-            by_us = status and (code == -sent or time.monotonic() > kill_time)
+            by_us = code == -sent or (status and time.monotonic() > kill_time)
             if index is not None and code < 0 and not by_us:
                 os.write(2, f"paceline: local process {index} {describe_exit(code)}\n".encode())
             if code and not status:
                 status = exit_status(-code if index is None else code)
                 sent, kill_time = code if index is None else signal.SIGTERM, time.monotonic() + keeper.GRACE_S
                 for process in processes:
-                    process.stop(sent)
+                    process.send_signal(sent)
+                    process.stop()
     return status

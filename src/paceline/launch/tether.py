@@ -20,7 +20,7 @@ class Tether:
         cleanup = "; ".join(map(shlex.join, commands))
         script = f'read order || sleep {delay_s}; [ "$order" = release ] || {{ {cleanup}; }}'
         self._shell = subprocess.Popen(
-            ["sh", "-c", f"trap '' HUP INT TERM TTIN TTOU; {script}"],
+            ["sh", "-c", f"trap '' HUP INT TERM USR1 USR2 TTIN TTOU; {script}"],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,

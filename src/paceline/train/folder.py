@@ -8,6 +8,7 @@ import json
 import os
 import secrets
 import time
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import filelock
 
 from paceline.errors import InputError
 from paceline.kv.group import Group
+from paceline.launch.notes import tell_launcher
 
 MODEL_NAME = "model.safetensors"
 RESULTS = ("config.toml", "metrics.jsonl", "summary.json", MODEL_NAME, "tensorboard", "checkpoints")
@@ -22,22 +24,33 @@ RESULTS = ("config.toml", "metrics.jsonl", "summary.json", MODEL_NAME, "tensorbo
 RESTART_LOCK_WAIT_S = 40
 
 
-def default_name() -> str:
-    """The launcher names a job once, so that its restarts find the same folder."""
-    name = os.environ.get("PACELINE_JOB_NAME") or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-    return os.path.join("runs", name)
+def default_name(settings: str) -> str:
+    """The launcher names a job once, so that its restarts find the same folder. A job may hold several runs."""
+    if job := os.environ.get("PACELINE_JOB_NAME"):
+        return f"runs/{job}-{zlib.crc32(settings.encode(errors='replace')):08x}"
+    return f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
 class RunFolder:
-    def __init__(self, out: str, group: Group) -> None:
+    def __init__(self, out: str, group: Group, settings: str) -> None:
         """Collective. Touches nothing yet."""
-        default = group.on_first(default_name)
+        default = group.on_first(lambda: default_name(settings))
         self.path = Path(out or default)
         self.checkpoints = self.path / "checkpoints"
         self.is_keeper = False
-        self._group = group
+        self._group, self._is_default = group, not out
         self._lock: filelock.BaseFileLock | None = None
         self._taken = False
+
+    def announce(self, step: int) -> None:
+        """Tell the launcher how far the run has come, and where its files are."""
+        if self.is_keeper:
+            where = {
+                "folder": str(self.path.absolute()),
+                "out": str(self.path),
+                "is_default": self._is_default,
+            }
+            tell_launcher("progress", where | {"step": step})
 
     def exists_anywhere(self) -> bool:
         return any(self._group.gather(os.path.isdir(self.path)))

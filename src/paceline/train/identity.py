@@ -32,6 +32,10 @@ def settings_text(config: TrainConfig) -> dict[str, str]:
     return {name: as_text(value) for name, value in shared_settings(config).items()}
 
 
+def chosen_settings(config: TrainConfig) -> str:
+    return str([item for item in settings_text(config).items() if item[0] in config.given])
+
+
 def require_same_job(config: TrainConfig, facts: dict[str, str], group: Group) -> None:
     """Collective."""
     group.require_same(

@@ -20,7 +20,6 @@ from paceline.train.damage import DamageList
 from paceline.train.folder import RunFolder
 from paceline.train.precision import running_statistics
 from paceline.train.state import load_own_state, load_trainer_state, own_state, trainer_state
-from paceline.train.stopping import tell_launcher
 from paceline.train.trainer import Trainer
 
 METRICS = "run/metrics.jsonl"
@@ -117,7 +116,7 @@ class Keeping:
         # Servers must not move on while a keeper is still reading them.
         self._group.barrier()
         self._saved_at = time.monotonic()
-        tell_launcher("progress", {"folder": str(self._folder.path.absolute()), "step": cursor.step})
+        self._folder.announce(cursor.step)
 
     def _tell_problems(self) -> bool:
         """Whether the last save reached at least one keeper's disk."""

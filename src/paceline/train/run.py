@@ -42,7 +42,7 @@ from paceline.train.plan import make_plan
 from paceline.train.prefix import PrefixCheckpoints
 from paceline.train.readtest import test_reading
 from paceline.train.schedule import Schedule, batches_per_update
-from paceline.train.stopping import Stopping, tell_launcher
+from paceline.train.stopping import Stopping
 from paceline.train.trainer import Trainer
 from paceline.train.watchdog import Watchdog
 
@@ -74,7 +74,7 @@ class Run:
         self.config = self.config.fill(kv_store="dist_sync" if group.num_workers > 1 else "device")
         self.facts = identity.data_facts(self.data)
         identity.require_same_job(self.config, self.facts, group)
-        self.folder = RunFolder(self.config.out, group)
+        self.folder = RunFolder(self.config.out, group, identity.chosen_settings(self.config))
         with contextlib.ExitStack() as stack:
             stack.callback(self.folder.release)
             if self.folder.exists_anywhere():
@@ -127,7 +127,7 @@ class Run:
         cursor = Cursor(**self.checkpoint.progress["cursor"])
         is_at_end = cursor.epoch >= self.config.num_epochs or is_out_of_steps(self.config, cursor)
         if is_at_end and self.finished_at == cursor.step:
-            tell_launcher("progress", {"folder": str(self.folder.path.absolute()), "step": cursor.step})
+            self.folder.announce(cursor.step)
             return True
         return False
 
@@ -194,13 +194,14 @@ class Run:
             gc.freeze()
             if not self.trainer:
                 self._open_files()
+                folder.announce(0)
                 test_reading(config, self.inputs, group, reporter, self.damage, self.ledger.outcome)
             elif reason := self._train(self.trainer):
                 ending = {"status": "interrupted"}
                 again = ["paceline", "train", *argv, *([] if config.out else ["--out", str(folder.path)])]
-                reporter.say(
-                    f"Saved step {self.cursor.step} and stopped for {reason}. To go on: {shlex.join(again)}"
-                )
+                # The launcher knows the whole command, and prints that.
+                how = "" if "PACELINE_WORKER" in os.environ else f". To go on: {shlex.join(again)}"
+                reporter.say(f"Saved step {self.cursor.step} and stopped for {reason}{how}")
         except KeyboardInterrupt:
             ending = {"status": "failed" if stopped_by_failure() else "interrupted"}
             raise
@@ -238,6 +239,7 @@ class Run:
             # This marks the folder as the run's own, before anything else is in it.
             keeping.save(self.cursor, with_state=False)
             keeping.finish(required=False)
+        self.folder.announce(self.cursor.step)
         self._open_files()
         self.checkpoint = None
         if self.profiler:
@@ -248,7 +250,7 @@ class Run:
             Watchdog(config.stall_seconds, name, self.stopping.reason) as watchdog,
             profiling_servers(config, trainer.store),
         ):
-            self.stopping.saves = True
+            self.stopping.begin_saving()
             loop = Freerun if trainer.store.asynchronous else Lockstep
             parts = (self.inputs, self.plan, self.schedule, self.cursor, self.ledger, reporter, self.damage)
             reason = loop(
@@ -263,6 +265,7 @@ class Run:
         outcome, trainer = self.ledger.outcome, self.trainer
         score = outcome.validation
         return {
+            "run": self.identity["run"],
             "steps": outcome.at.step,
             "samples": outcome.at.samples,
             "samples_per_second": outcome.trained.speed,

@@ -1,28 +1,15 @@
-"""Reasons to save and stop: signals and the scheduler's wall time. Also what the launcher is told of them."""
+"""Reasons to save and stop: signals and the scheduler's wall time."""
 
-import contextlib
-import json
 import math
 import os
 import signal
 import time
-from pathlib import Path
-from typing import Any
 
-from paceline.files import atomic
+from paceline.launch.notes import tell_launcher
+from paceline.launch.supervise import on_stop_signals
 
-SIGNALS = [
-    getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2") if hasattr(signal, n)
-]
 # Stop this long before the limit, or a fifth of the time that there is, plus twice a save's time.
 MARGIN_S = 120
-
-
-def tell_launcher(name: str, value: Any) -> None:
-    """Write a note in the folder that the launcher's agent watches, if there is one."""
-    if folder := os.environ.get("PACELINE_STATUS_DIR"):
-        with contextlib.suppress(OSError), atomic(Path(folder, name)) as partial:
-            partial.write_text(json.dumps(value))
 
 
 class Stopping:
@@ -41,12 +28,15 @@ class Stopping:
         self._stop_at = deadline - min(MARGIN_S, left_s / 5) if left_s > 0 else math.inf
 
     def listen(self) -> None:
-        for number in SIGNALS:
-            # Under nohup the user has asked for a hang-up to change nothing.
-            if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._on_signal)
+        """For the rest of the process's life."""
+        self._listening = on_stop_signals(self._on_signal)
+        self._listening.__enter__()
 
-    def _on_signal(self, number: int, _: object) -> None:
+    def begin_saving(self) -> None:
+        self.saves = True
+        tell_launcher("saves")
+
+    def _on_signal(self, number: int) -> None:
         again, self.signal = self.signal == number == signal.SIGINT, signal.Signals(number)
         if again or not self.saves:
             raise KeyboardInterrupt

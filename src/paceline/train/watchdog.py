@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 
 from paceline.errors import LostContact
-from paceline.train.stopping import tell_launcher
+from paceline.launch.notes import tell_launcher
 
 # A process that waits for a peer hasn't stalled. The peer has its own watchdog, and the wait its own limit.
 WAITING = (os.path.join("paceline", "kv", ""),)
@@ -20,6 +20,10 @@ COMPILE_DEADLINES = 20
 
 def _is_in(stack: traceback.StackSummary, places: tuple[str, ...]) -> bool:
     return any(place in frame.filename for frame in stack for place in places)
+
+
+def _is_saving() -> bool:
+    return any(thread.name == "checkpoint" for thread in threading.enumerate())
 
 
 class Watchdog:
@@ -49,8 +53,9 @@ class Watchdog:
             # This one needs no interpreter lock, so it fires even if a library holds that for ever.
             faulthandler.dump_traceback_later(self._deadline_s + 3600, exit=True, file=2)
             is_working, cpu_s = time.process_time() > cpu_s + 0.02, time.process_time()
-            if self._is_stopping() and (is_working or seen != self._ticks):
-                tell_launcher("busy", time.time())
+            # A disk that is slow but live costs no processor time, so a save under way counts too.
+            if self._is_stopping() and (is_working or seen != self._ticks or _is_saving()):
+                tell_launcher("busy")
             if seen != self._ticks:
                 seen, stalled_s = self._ticks, 0.0
                 continue

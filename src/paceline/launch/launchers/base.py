@@ -1,6 +1,7 @@
 """What a launcher has to say. Its one job is to start an agent on each host; the rest is shared."""
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +35,10 @@ class Launcher:
 
     def allocation(self, environ: Mapping[str, str]) -> list[Host] | None:
         """The hosts of the surrounding job, if this process runs inside one of this launcher's."""
+        return None
+
+    def seconds_left(self, environ: Mapping[str, str]) -> float | None:
+        """What remains of the surrounding job's wall time, if that can be known."""
         return None
 
     def starts(self, job: Job) -> list[Start]:
@@ -72,6 +77,23 @@ class BatchLauncher(Launcher):
     def has_ended(self, job_id: str) -> bool:
         """Whether the queue is sure that the job is over. A scheduler that doesn't answer is not."""
         raise NotImplementedError
+
+    def was_cancelled(self, environ: Mapping[str, str], guess: bool) -> bool:
+        """Whether a user is ending the surrounding job. `guess` is what its signals suggest."""
+        return guess
+
+    def retire(self, environ: Mapping[str, str]) -> None:
+        """The surrounding job has a successor, so the queue must not run it again."""
+
+
+def parse_clock(text: str) -> int | None:
+    """The seconds in [[days-]hours:]minutes:seconds."""
+    match = re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", text.strip())
+    return (
+        sum(int(n) * unit for n, unit in zip(match.groups("0"), (86400, 3600, 60, 1), strict=True))
+        if match
+        else None
+    )
 
 
 def clock(seconds: int) -> str:

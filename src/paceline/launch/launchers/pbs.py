@@ -14,7 +14,7 @@ from paceline.launch.bootstrap import agent_script
 from paceline.launch.callback import TICKET_VARIABLE
 from paceline.launch.hosts import Host, read_hostfile, read_lines
 from paceline.launch.job import Job, write_private
-from paceline.launch.launchers.base import BatchLauncher, Start, clock
+from paceline.launch.launchers.base import BatchLauncher, Start, clock, parse_clock
 from paceline.launch.launchers.ssh import start_in_allocation
 from paceline.launch.tether import Tether, ask
 
@@ -37,6 +37,15 @@ class Pbs(BatchLauncher):
 
     def allocation(self, environ: Mapping[str, str]) -> list[Host] | None:
         return read_hostfile(environ["PBS_NODEFILE"]) if environ.get("PBS_NODEFILE") else None
+
+    def seconds_left(self, environ: Mapping[str, str]) -> float | None:
+        if "PBS_JOBID" not in environ or not shutil.which("qstat"):
+            return None
+        facts = dict(
+            re.findall(r"(\S+\.walltime) = (\S+)", ask(["qstat", "-f", environ["PBS_JOBID"]]).stdout)
+        )
+        limit = parse_clock(facts.get("Resource_List.walltime", ""))
+        return limit and limit - (parse_clock(facts.get("resources_used.walltime", "")) or 0)
 
     def starts(self, job: Job) -> list[Start]:
         # pbsdsh passes on neither input nor variables, so the ticket has to go through a shared folder.
