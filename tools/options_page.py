@@ -1,13 +1,14 @@
 """Print docs/options.md, from the options' own declarations."""
 
+from paceline.config.launch import LaunchOptions
 from paceline.config.options import default_text, flag, groups_of, options_of
 from paceline.config.train import TrainConfig
 
-INTRODUCTION = """# Options of `paceline train`
+INTRODUCTION = """# Options
 
 `make docs` writes this page from the code. `paceline COMMAND --help` lists the options of every command.
 
-Each option is also a key in a TOML file for `--config`, at the top level, with `-` or `_`:
+Each option of `train` is also a key in a TOML file for `--config`, at the top level, with `-` or `_`:
 
 ```toml
 data_train = "train.rec"
@@ -26,8 +27,11 @@ def cell(text):
 
 
 print(INTRODUCTION)
-for title, group in groups_of(TrainConfig):
-    print(f"\n## {title}\n\n| Flag | Default | Meaning |\n|---|---|---|")
+commands = {"train": TrainConfig, "launch": LaunchOptions}
+for command, title, group in [
+    (name, *part) for name, config in commands.items() for part in groups_of(config)
+]:
+    print(f"\n## `{command}`: {title}\n\n| Flag | Default | Meaning |\n|---|---|---|")
     for name, spec in options_of(group).items():
         names = ", ".join([flag(name), *spec.aliases])
         print(

@@ -119,7 +119,7 @@ def test_saved_settings_come_back(tmp_path):
         assert [name for name in OPTIONS if getattr(again, name) != getattr(config, name)] == ["config"]
 
 
-@pytest.mark.parametrize("command", ["", "train", "demo", "launch", "doctor"])
+@pytest.mark.parametrize("command", ["", "train", "demo", "launch", "doctor", "pack", "check", "bandwidth"])
 def test_help_imports_nothing_heavy(command):
     arguments = [sys.executable, "-X", "importtime", "-m", "paceline", *command.split(), "--help"]
     result = subprocess.run(arguments, capture_output=True, text=True, check=True)

@@ -138,7 +138,8 @@ def test_a_job_that_has_saved_queues_itself_again(cluster, rec):
 
 def test_a_cancelled_job_saves_and_stays_cancelled(cluster, rec):
     flags = training(rec, "none 0 0 0", "--epochs", 10**6, "--out", "run")
-    cancel = instruction(cluster.launch("--detach", "--log-dir", "logs", *flags), "Stop")
+    job = cluster.launch("--detach", "--log-dir", "logs", *flags, run=start)
+    cancel = instruction(Result(job.process.wait(60), *job.process.communicate()), "Stop")
     wait_until(lambda: "Speed" in Path("logs/output.log").read_text())
     Job(cluster.net.head.command("sh", "-c", cancel), cluster.env).finish().ok()
     assert_all_gone(cluster.net, 30)
@@ -147,9 +148,8 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster, rec):
     assert cluster.launcher == "sge" or summary(Path("run"))["status"] == "interrupted"
 
 
+@pytest.mark.parametrize("cluster", ["slurm"], indirect=True)
 def test_two_jobs_without_progress_end_the_chain(cluster, rec):
-    if cluster.launcher != "slurm":
-        pytest.skip("the rule is the same for all")
     result = cluster.launch("--max-restarts", 0, *training(rec, "SIGKILL 1 1 1"))
     assert result.status == 137 and result.out.count("queued again") == 1
     assert "2 jobs in a row made no progress" in result.out

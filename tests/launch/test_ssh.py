@@ -152,7 +152,7 @@ def test_a_killed_agent_ends_the_job(net, signum):
     agent_on(net.hosts[1]).send_signal(signum)
     assert_all_gone(net)
     result = job.finish()
-    assert result.status == 1 and "error: lost worker 1 (rank 1) on node1" in result.err
+    assert result.status == 69 and "error: lost worker 1 (rank 1) on node1" in result.err
     assert not any(key.exists() for key in keys)
 
 
@@ -163,7 +163,7 @@ def test_a_cut_link_ends_the_job_on_both_sides(new_net):
     net.cut(net.hosts[1])
     result = job.finish(30)
     assert_all_gone(net)
-    assert result.status == 1 and "on node1: silent for 3 s" in result.err
+    assert result.status == 69 and "on node1: silent for 3 s" in result.err
 
 
 def test_a_detached_job_outlives_the_launching_machine(new_net):
@@ -225,8 +225,8 @@ def test_a_dry_run_contacts_nobody(net):
     # With no PATH, neither ssh nor rsync can have run.
     plan = json.loads(launch(*flags, "--json", "python x.py", env={"PATH": ""}).ok().out)
     assert (plan["launcher"], plan["workers"], plan["servers"]) == ("ssh", ["a", "b"], ["c", "c"])
-    assert [command.split()[0] for command in plan["commands"]] == ["rsync", "rsync", "ssh", "ssh"]
-    assert "-l me -p 2222 -- b" in plan["commands"][3] and not Path("runs").exists()
+    assert [command.split()[0] for command in plan["commands"]] == ["rsync"] * 3 + ["ssh"] * 3
+    assert "-l me -p 2222 -- b" in plan["commands"][4] and not Path("runs").exists()
     assert "server 1: c\n" in launch(*flags, "python x.py").ok().out
 
 
@@ -258,7 +258,7 @@ dist.all_reduce(total)
 
 
 def test_a_killed_device_process_is_the_first_cause(net):
-    job = over(net, "paceline", *TRAIN, "--num-epochs", 100_000, "-g", 2, run=start)
+    job = over(net, "--max-restarts", 0, "paceline", *TRAIN, "--num-epochs", 100_000, "-g", 2, run=start)
     next(line for line in job.process.stdout if "Epoch[1]" in line)
     workers = [pid for pid, line in net.hosts[1].processes().items() if "-m paceline train" in line]
     os.kill(max(workers, key=lambda pid: len(psutil.Process(pid).parents())), signal.SIGKILL)

@@ -175,7 +175,7 @@ def heic_formats() -> tuple[str, ...]:
     try:
         import pillow_heif
     except ImportError:
-        raise InputError("HEIC photos need an extra: pip install 'paceline[heic]'") from None
+        raise InputError("HEIC photos need an extra: pip install pillow-heif") from None
     if "HEIF" not in Image.OPEN:
         pillow_heif.register_heif_opener(decode_threads=1)
     return ("HEIF",)

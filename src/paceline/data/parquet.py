@@ -95,7 +95,7 @@ def parquet_shard(path: str) -> Shard:
         import pyarrow
         import pyarrow.parquet
     except ImportError:
-        raise InputError("Parquet files need an extra: pip install 'paceline[parquet]'") from None
+        raise InputError("Parquet files need an extra: pip install pyarrow") from None
     try:
         with pyarrow.parquet.ParquetFile(path) as table, indexes.entry([path]) as stem:
             labels, names = _labels(path, table)

@@ -71,7 +71,7 @@ class Attempt:
     @property
     def has_paused(self) -> bool:
         """Whether the workers have saved and stopped. One that did so shows that all got that far."""
-        return Paused.exit_status in self.statuses.values()
+        return Paused.exit_status in self.statuses.values() and any(self.notes.values())
 
     def note(self, agent: Agent, message: Message) -> Failure | None:
         if message["type"] == "lost":
