@@ -1,7 +1,7 @@
 """Two hosts with one core each on a slow link, batch 64 per host, beside DistributedDataParallel and MXNet."""
 
 import json
-import statistics
+import math
 import sys
 
 import psutil
@@ -14,33 +14,35 @@ NETWORKS = {"resnet18": 32, "resnet50": 64}
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**40}
 
 
-def flags_for(network, steps):
+def flags_for(network, warm, steps):
+    """The last report covers `steps` steps, after at least `warm`."""
+    total = steps * (1 + math.ceil(warm / steps))
     shape = f"3,{NETWORKS[network]},{NETWORKS[network]}"
     sizes = ["--image-shape", shape, "--num-classes", 10, "--batch-size", 64, "--lr", 0.001]
-    return ["--benchmark", 1, "--network", network, *sizes, "--max-steps", steps, "--disp-batches", 1]
+    return ["--benchmark", 1, "--network", network, *sizes, "--max-steps", total, "--disp-batches", steps]
 
 
-def last_steps(out, steps):
-    return statistics.median(record["samples_per_second"] for record in records(out, "train")[-steps:])
+def last_report(out):
+    return records(out, "train")[-1]["samples_per_second"]
 
 
 def limit(net, network, steps):
     """Both hosts train at once, each on its own."""
     folder = scratch()
     commands = [
-        [*PACELINE, "train", "--gpus", "", *flags_for(network, 3 + steps), "--out", folder / str(n)]
+        [*PACELINE, "train", "--gpus", "", *flags_for(network, 3, steps), "--out", folder / str(n)]
         for n in (0, 1)
     ]
     finish([start(host, n, commands[n], {}) for n, host in enumerate(net.hosts)])
-    return sum(last_steps(folder / str(n), steps) for n in (0, 1))
+    return sum(last_report(folder / str(n)) for n in (0, 1))
 
 
 def ours(net, network, codec, warm, steps):
-    processes, out = start_ours(net, "train", *flags_for(network, warm + steps), "--gc-type", codec)
+    processes, out = start_ours(net, "train", *flags_for(network, warm, steps), "--gc-type", codec)
     output = finish(processes)
     if codec == "auto" and "Compression: chose" not in output:
         raise RuntimeError("auto had not settled")
-    return last_steps(out, steps), json.loads((out / "summary.json").read_text())["compression"]
+    return last_report(out), json.loads((out / "summary.json").read_text())["compression"]
 
 
 def ddp(net, network, hook, warm, steps):
@@ -85,9 +87,9 @@ def mxnet(net, network, warm, steps):
 
 
 def speeds(network, rate):
-    steps = 20 if network == "resnet18" else 6
+    steps = 28 if network == "resnet18" else 7
     # Uncompressed steps at 100 Mbit/s take seconds each, and vary little.
-    slow = (2, steps // 2) if rate == "1gbit" else (1, 1)
+    slow = (2, 4) if rate == "1gbit" else (1, 1)
     with Network(2, rate=rate) as net:
         found = {"limit": limit(net, network, steps)}
         found["MXNet"] = mxnet(net, network, *slow)
@@ -150,13 +152,13 @@ def bytes_table():
 
 
 def resident_mb(codec):
-    """A worker's memory halfway through a run and at its end."""
+    """A worker's memory early in a run and at its end."""
     with Network(2) as net:
-        processes, _ = start_ours(net, "train", *flags_for("resnet18", 61), "--gc-type", codec)
+        processes, _ = start_ours(net, "train", *flags_for("resnet18", 40, 1), "--gc-type", codec)
         sizes = [
             psutil.Process(processes[0].pid).memory_info().rss / 1e6
             for line in processes[0].stdout
-            if "Batch [30]" in line or "Batch [59]" in line
+            if "Batch [15]" in line or "Batch [39]" in line
         ]
         finish(processes)
     return sizes
@@ -169,7 +171,7 @@ def memory_table():
         for codec, (early, late) in sizes.items()
     ]
     return table(
-        ["ResNet-18 (44.7 MB)", "MB at step 30", "at step 59", "Copies more than exact (target: 3)"], rows
+        ["ResNet-18 (44.7 MB)", "MB at step 15", "at step 39", "Copies more than exact (target: 3)"], rows
     )
 
 

@@ -74,5 +74,5 @@ class Fault(nn.Module):
 def faulty(num_classes):
     """Its middle layer is large enough to be compressed."""
     net = normed(num_classes)
-    net[-1] = nn.Sequential(nn.Linear(4, 48), nn.Tanh(), nn.Linear(48, 48), nn.Linear(48, num_classes))
+    net[-1] = nn.Sequential(nn.Linear(4, 128), nn.Tanh(), nn.Linear(128, 128), nn.Linear(128, num_classes))
     return Fault(net)

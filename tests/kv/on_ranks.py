@@ -87,8 +87,8 @@ def bad_calls():
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.body = torch.nn.Sequential(torch.nn.Linear(300, 300), torch.nn.Tanh(), torch.nn.Linear(300, 40))
-        self.unused = torch.nn.Linear(40, 40)
+        self.body = torch.nn.Sequential(torch.nn.Linear(300, 300), torch.nn.Tanh(), torch.nn.Linear(300, 60))
+        self.unused = torch.nn.Linear(20, 20)
 
     def forward(self, x):
         return self.body(x)

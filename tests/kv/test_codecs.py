@@ -69,7 +69,7 @@ class Alone:
 
 def test_powersgd_is_exact_on_low_rank_and_recovers_from_zeros_and_overflow():
     torch.manual_seed(0)
-    shapes = [torch.Size([40, 8, 3, 3]), torch.Size([3, 5]), torch.Size([64, 64])]
+    shapes = [torch.Size([40, 64, 3, 3]), torch.Size([3, 5]), torch.Size([128, 128])]
     values = torch.cat([(torch.randn(s[0], 2) @ torch.randn(2, s[1:].numel())).flatten() for s in shapes])
     summer = LowRankSum(Alone(), values, shapes, 4)
     for earlier in (values, values * 0, values * float("inf")):
@@ -81,12 +81,12 @@ def test_powersgd_is_exact_on_low_rank_and_recovers_from_zeros_and_overflow():
 
 def test_powersgd_feeds_its_error_back():
     torch.manual_seed(0)
-    values = torch.randn(64 * 64)
-    summer, total = LowRankSum(Alone(), values, [torch.Size([64, 64])], 4), 0
+    values = torch.randn(128 * 128)
+    summer, total = LowRankSum(Alone(), values, [torch.Size([128, 128])], 4), 0
     for _ in range(300):
         summer.sum_(result := values.clone())
         total += result
-    assert torch.linalg.matrix_rank(result.view(64, 64), rtol=1e-4) == 4
+    assert torch.linalg.matrix_rank(result.view(128, 128), rtol=1e-4) == 4
     assert (total / 300 - values).norm() < 0.1 * values.norm()
 
 

@@ -13,7 +13,7 @@ from paceline.kv.powersgd import LowRankSum
 from paceline.kv.remote import Staleness
 from paceline.kv.slot import describe_rule
 from paceline.kv.store import KVStore
-from paceline.kv.sums import Summer, elementwise_sum
+from paceline.kv.sums import ExactSum, Summer, elementwise_sum
 
 STALENESS_PER_PROCESS = 16
 
@@ -49,7 +49,13 @@ class SyncEngine:
 
     def exchange(self, bucket: Bucket) -> None:
         bucket.flat[bucket.length :] = 0
-        self._summers[bucket.number].sum_(bucket.flat)
+        summer = self._summers[bucket.number]
+        if self._link and isinstance(summer, ExactSum):
+            self._link.start_sum_(bucket.flat)
+        else:
+            summer.sum_(bucket.flat)
+        if self._link and bucket is self._buckets[-1]:
+            self._link.finish()
 
     def state(self) -> dict[str, torch.Tensor]:
         """This rank's residuals."""

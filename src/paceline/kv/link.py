@@ -29,6 +29,7 @@ class Link:
     def __init__(self, group: Group, device: torch.device, on_cpu: bool) -> None:
         self.rank, self.size = group.rank, group.size
         self.traffic = Traffic()
+        self._under_way: list[tuple[Any, torch.Tensor, torch.Tensor]] = []
         usable = device.type == "cuda" and dist.is_nccl_available() and not on_cpu
         cards = group.gather(str(torch.cuda.get_device_properties(device).uuid) if usable else None)
         # NCCL refuses two ranks on one card.
@@ -45,13 +46,24 @@ class Link:
     def _staged(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if self.uses_nccl else tensor.cpu()
 
-    def sum_(self, tensor: torch.Tensor) -> None:
+    def start_sum_(self, tensor: torch.Tensor) -> None:
+        """The sum is there after `finish`. With several under way, the link never idles between two."""
         staged = self._staged(tensor)
         with reaching_peers():
-            self._backend.allreduce([staged]).wait()
-        if staged is not tensor:
-            tensor.copy_(staged)
+            self._under_way.append((self._backend.allreduce([staged]), staged, tensor))
         self.traffic.add_both_ways(2 * tensor.nbytes * (self.size - 1) // self.size)
+
+    def finish(self) -> None:
+        while self._under_way:
+            work, staged, tensor = self._under_way.pop(0)
+            with reaching_peers():
+                work.wait()
+            if staged is not tensor:
+                tensor.copy_(staged)
+
+    def sum_(self, tensor: torch.Tensor) -> None:
+        self.start_sum_(tensor)
+        self.finish()
 
     def trade(self, parts: torch.Tensor) -> torch.Tensor:
         """Send the n-th equal part to rank n. Returns what each rank sent here, in rank order."""

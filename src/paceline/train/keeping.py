@@ -1,5 +1,6 @@
 """What goes into a run's checkpoints, and how it comes out again."""
 
+import math
 import secrets
 import time
 from dataclasses import dataclass
@@ -39,6 +40,18 @@ class Cursor:
     # Where `--load-epoch` put the run's start.
     first_step: int = 0
     lr: float = 0.0
+
+    @property
+    def is_between_epochs(self) -> bool:
+        return not self.batch and not self.offset
+
+    def is_at_end(self, config: TrainConfig) -> bool:
+        return self.epoch >= config.num_epochs or self.step - self.first_step >= (
+            config.max_steps or math.inf
+        )
+
+    def begin_next_epoch(self) -> None:
+        self.epoch, self.batch, self.offset, self.closing = self.epoch + 1, 0, 0, False
 
 
 def saved_history(checkpoint: Checkpoint | None) -> bytes:

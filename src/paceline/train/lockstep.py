@@ -4,7 +4,7 @@ import itertools
 
 from paceline.data.order import cut
 from paceline.report.records import Window
-from paceline.train.loop import Loop, is_out_of_steps
+from paceline.train.loop import Loop
 
 
 class Lockstep(Loop):
@@ -31,7 +31,7 @@ class Lockstep(Loop):
                     self.book_all()
                     self.report()
                     self.collect_damage("train")
-            if any(reducer.verdicts) or is_out_of_steps(config, cursor):
+            if any(reducer.verdicts) or cursor.is_at_end(config):
                 break
         if self.ledger.outcome.at.step != cursor.step:
             self.book_all()

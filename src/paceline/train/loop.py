@@ -34,10 +34,6 @@ from paceline.train.trainer import Trainer
 from paceline.train.watchdog import Watchdog
 
 
-def is_out_of_steps(config: TrainConfig, cursor: Cursor) -> bool:
-    return config.max_steps is not None and cursor.step - cursor.first_step >= config.max_steps
-
-
 @dataclass
 class Loop(ABC):
     config: TrainConfig
@@ -67,26 +63,18 @@ class Loop(ABC):
 
     def run(self) -> str:
         """Returns why the run has saved and stopped, or nothing if it is done."""
-        cursor = self.cursor
-        while cursor.epoch < self.config.num_epochs:
-            if not cursor.closing and not is_out_of_steps(self.config, cursor):
+        config, cursor = self.config, self.cursor
+        while not (cursor.is_at_end(config) and cursor.is_between_epochs):
+            if not cursor.closing and not cursor.is_at_end(config):
                 self.trainer.model.train()
                 self.clocks = self.read_clocks()
                 self.train_stretch()
                 self.collect_damage("train")
-            if cursor.batch == self.per_epoch:
-                if self.close_epoch():
-                    cursor.epoch, cursor.batch, cursor.offset, cursor.closing = cursor.epoch + 1, 0, 0, False
-                self.keeping.save(cursor)
-            else:
-                # At --max-steps too this comes first, so that a run which is extended has no trace of the end.
-                self.keeping.save(cursor)
-                if is_out_of_steps(self.config, cursor) and (not cursor.batch or self.close_epoch()):
-                    break
-            is_done = not cursor.batch and (
-                cursor.epoch == self.config.num_epochs or is_out_of_steps(self.config, cursor)
-            )
-            if is_done:
+            if cursor.batch == self.per_epoch and self.close_epoch():
+                cursor.begin_next_epoch()
+            self.keeping.save(cursor)
+            # At --max-steps the save comes first, so that a run which is extended has no trace of having ended.
+            if cursor.is_at_end(config) and (cursor.is_between_epochs or self.close_epoch()):
                 break
             if reason := next(filter(None, self.group.gather(self.wants_to_stop())), ""):
                 self.keeping.finish(required=True)

@@ -36,7 +36,6 @@ from paceline.train.freerun import Freerun
 from paceline.train.inputs import Inputs
 from paceline.train.keeping import Cursor, Keeping, saved_history
 from paceline.train.lockstep import Lockstep
-from paceline.train.loop import is_out_of_steps
 from paceline.train.optimizers import build_optimizer
 from paceline.train.plan import make_plan
 from paceline.train.prefix import PrefixCheckpoints
@@ -125,8 +124,7 @@ class Run:
         if not self.checkpoint:
             return False
         cursor = Cursor(**self.checkpoint.progress["cursor"])
-        is_at_end = cursor.epoch >= self.config.num_epochs or is_out_of_steps(self.config, cursor)
-        if is_at_end and self.finished_at == cursor.step:
+        if cursor.is_at_end(self.config) and self.finished_at == cursor.step:
             self.folder.announce(cursor.step)
             return True
         return False
