@@ -73,9 +73,9 @@ def records(folder, kind):
     return [record for record in lines if record["kind"] == kind]
 
 
-def steady_speed(folder, skip):
+def steady_speed(folder, skip, kind="train"):
     """A run's images per second, without its first `skip` reports."""
-    windows = records(folder, "train")[skip:]
+    windows = records(folder, kind)[skip:]
     return sum(window["count"] for window in windows) / sum(window["seconds"] for window in windows)
 
 

@@ -63,7 +63,7 @@ def ours(data, *flags, cores=1, epochs=1):
     """Images per second: in the one epoch, or in those after the first."""
     out = harness.scratch()
     run(pinned(cores, read_test(data, out, "--data-nthreads", cores, "--num-epochs", epochs, *flags)))
-    return harness.steady_speed(out, skip=min(1, epochs - 1))
+    return harness.steady_speed(out, min(1, epochs - 1), "read")
 
 
 def uncached(*flags, cores=1):

@@ -2,12 +2,13 @@
 
 import signal
 import sys
+import threading
 import time
 
 import psutil
 
-from benchmarks.harness import PACELINE, records, scratch, spread, table, take_turns
-from benchmarks.hosts import Network
+from benchmarks.harness import PACELINE, pinned, records, scratch, spread, table, take_turns
+from benchmarks.hosts import Network, start
 from benchmarks.soak import Watched, job_processes, send
 from paceline.addresses import free_port
 from paceline.cli.demo import DATA
@@ -21,10 +22,10 @@ def training():
 def time_to_next_step(command, strike, sign="Devices:"):
     job = Watched(command)
     job.until(r"Epoch\[1\] Batch \[20\]")
-    start = time.perf_counter()
+    struck_at = time.perf_counter()
     strike(job)
     is_back = job.until(sign) and (sign != "Devices:" or job.until("Speed"))
-    seconds = time.perf_counter() - start
+    seconds = time.perf_counter() - struck_at
     job.process.terminate()
     job.process.wait()
     assert is_back, "".join(job.seen[-30:])
@@ -61,6 +62,25 @@ def over_ssh(cut):
         )
 
 
+def under_torchrun_on_two_hosts():
+    torchrun = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--max-restarts=3",
+        "--rdzv-backend=c10d",
+    ]
+    with Network(2) as net:
+        command = [*torchrun, "--rdzv-endpoint=node0:29400", "-m", "paceline", *training()]
+        other = start(net.hosts[1], 1, command, {})
+        threading.Thread(target=other.communicate, daemon=True).start()
+        return time_to_next_step(
+            net.hosts[0].command(*pinned(1, command)),
+            lambda _: send(job_processes(net.hosts[1], "-u -m paceline train"), signal.SIGKILL),
+        )
+
+
 def checkpoint_cost():
     """The seconds and the megabytes that one save of ResNet-152 takes from a run."""
 
@@ -93,7 +113,14 @@ def checkpoint_cost():
 
 
 def measure():
-    times = take_turns({"local": locally, "torchrun": under_torchrun, "ssh": lambda: over_ssh(cut=False)})
+    times = take_turns(
+        {
+            "local": locally,
+            "torchrun": under_torchrun,
+            "ssh": lambda: over_ssh(cut=False),
+            "torchrun2": under_torchrun_on_two_hosts,
+        }
+    )
     lost_s, copies = checkpoint_cost()
     rows = [
         [
@@ -102,7 +129,8 @@ def measure():
             "under 10 s, and torchrun's",
         ],
         ["The same job under `torchrun --max-restarts`", f"{spread(times['torchrun'], 1)} s", ""],
-        ["The same on two ssh hosts", f"{spread(times['ssh'], 1)} s", "under 10 s"],
+        ["The same on two ssh hosts", f"{spread(times['ssh'], 1)} s", "under 10 s, and torchrun's"],
+        ["That job under `torchrun --max-restarts`", f"{spread(times['torchrun2'], 1)} s", ""],
         ["Cut link to the host being named", f"{over_ssh(cut=True):.1f} s", "under 30 s"],
         [
             "Training time lost to a ResNet-152 checkpoint",

@@ -69,6 +69,10 @@ class Group:
     def num_workers(self) -> int:
         return max(member.worker for member in self.members) + 1
 
+    @property
+    def leads_worker(self) -> bool:
+        return self.rank == self.ranks_of(self.me.worker)[0]
+
     def ranks_of(self, worker: int) -> list[int]:
         return [rank for rank, member in enumerate(self.members) if member.worker == worker]
 

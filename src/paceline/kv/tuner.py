@@ -18,6 +18,8 @@ SHARES = {"none": 1.0, "fp16": 0.5, "2bit": 0.065, "powersgd": 0.0}
 WARM_STEPS, TIMED_STEPS = 2, 5
 # A codec hides the network if it makes a step no more than this much longer than its arithmetic.
 TOLERANCE = 1.06
+# Of the codecs tried, a milder one wins if its step is no more than this much longer than the fastest.
+CLOSE = 1.02
 # Until a step has been timed, a codec is tried only if its traffic takes less than this.
 FIRST_GUESS_S = 0.25
 
@@ -92,9 +94,7 @@ class Tuner:
 
     def _settle(self) -> None:
         good = [
-            name
-            for name in SHARES
-            if self._tried.get(name, math.inf) <= TOLERANCE * min(self._tried.values())
+            name for name in SHARES if self._tried.get(name, math.inf) <= CLOSE * min(self._tried.values())
         ]
         if good[0] != self._engine.compression.type:
             self._engine.compress(Compression(good[0]))

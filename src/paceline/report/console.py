@@ -1,5 +1,6 @@
 """A worker's lines: plain ones in its log, and on standard output too unless that is a terminal."""
 
+import contextlib
 import os
 import sys
 from pathlib import Path
@@ -27,7 +28,9 @@ class Console:
         self._log.write(f"{self._label}{line}\n")
         if self._live:
             if on_terminal != "":
-                self._live.print(self._label + (on_terminal or line))
+                # A terminal that has hung up must not keep the run from saving.
+                with contextlib.suppress(OSError):
+                    self._live.print(self._label + (on_terminal or line))
             return
         # The launcher labels each line itself.
         label = "" if "PACELINE_WORKER" in os.environ else self._label
@@ -45,5 +48,6 @@ class Console:
 
     def close(self) -> None:
         if self._live:
-            self._live.close()
+            with contextlib.suppress(OSError):
+                self._live.close()
         self._log.close()

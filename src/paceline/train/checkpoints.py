@@ -59,7 +59,7 @@ class Writer:
         self._problem = ""
         self.last_duration_s = 0.0
         if folder.is_keeper:
-            for leftover in folder.checkpoints.glob(".*"):
+            for leftover in (*folder.checkpoints.glob(".*"), *folder.path.glob(".*.partial")):
                 leftover.unlink(missing_ok=True)
 
     def save(self, progress: dict[str, Any], common: Tensors, own: Tensors) -> None:

@@ -72,7 +72,7 @@ class RunFolder:
         self._taken = True
 
     def _try_keeping(self, claim: Path) -> None:
-        with self.writing():
+        with self._writing():
             self.path.mkdir(parents=True, exist_ok=True)
             with contextlib.suppress(FileExistsError):
                 claim.touch(exist_ok=False)
@@ -84,24 +84,22 @@ class RunFolder:
         # The system drops the lock when its process dies, however that happens.
         self._lock = filelock.FileLock(self.path / ".lock")
         wait_s = RESTART_LOCK_WAIT_S if os.environ.get("PACELINE_RESTARTS", "0") != "0" else 0
-        try:
-            with self.writing():
+        with self._writing():
+            try:
                 self._lock.acquire(timeout=wait_s)
-        except filelock.Timeout:
-            raise InputError(
-                f"another job is running in {self.path}. Stop it, or choose another --out."
-            ) from None
+            except filelock.Timeout:
+                raise InputError(
+                    f"another job is running in {self.path}. Stop it, or choose another --out."
+                ) from None
 
     def release(self) -> None:
         if self._lock:
             self._lock.release()
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
+    def _writing(self) -> Iterator[None]:
         try:
             yield
-        except filelock.Timeout:
-            raise
         except OSError as error:
             raise InputError(
                 f"can't write {error.filename}: {error.strerror}. Choose another --out."
