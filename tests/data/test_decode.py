@@ -152,7 +152,7 @@ def test_every_orientation_survives_packing(format, orientation):
 def test_heic_names_its_extra(monkeypatch):
     data = heic(smooth(64, 64))
     monkeypatch.setitem(sys.modules, "pillow_heif", None)
-    with pytest.raises(InputError, match=r"paceline\[heic\]"):
+    with pytest.raises(InputError, match=r"pip install pillow-heif"):
         Picture(data)
 
 

@@ -103,7 +103,7 @@ def test_bad_parquet_files(tmp_path, monkeypatch):
         with pytest.raises(InputError, match=words):
             open_source(path)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(InputError, match=r"paceline\[parquet\]"):
+    with pytest.raises(InputError, match=r"pip install pyarrow"):
         open_source(path)
 
 

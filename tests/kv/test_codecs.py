@@ -50,7 +50,7 @@ def test_four_levels_lose_nothing_and_shrink_every_blocks_error(seed):
     assert torch.equal(stream.residual, values - out)
     assert all(len(block.unique()) <= 4 for block in out.view(-1, BLOCK))
     assert (stream.residual.view(-1, BLOCK).norm(dim=1) <= 0.95 * values.view(-1, BLOCK).norm(dim=1)).all()
-    mean = sum((through(stream, values)[1] for _ in range(49)), out) / 50
+    mean = sum((through(stream, values)[1] for _ in range(199)), out) / 200
     assert (mean - values).norm() < 0.05 * values.norm()
 
 

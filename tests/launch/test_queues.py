@@ -12,6 +12,7 @@ from launch import clusters, standins
 from launch.support import (
     LINGER,
     PRINT_ENVIRONMENT,
+    agent_on,
     assert_all_gone,
     await_lingering,
     column,
@@ -153,3 +154,25 @@ def test_two_jobs_without_progress_end_the_chain(cluster, rec):
     result = cluster.launch("--max-restarts", 0, *training(rec, "SIGKILL 1 1 1"))
     assert result.status == 137 and result.out.count("queued again") == 1
     assert "2 jobs in a row made no progress" in result.out
+
+
+@pytest.mark.parametrize("cluster", ["slurm"], indirect=True)
+def test_a_job_goes_on_in_its_allocation_without_a_lost_agent(cluster, rec):
+    job = cluster.launch(
+        *training(rec, "slow 0 2 5", "--epochs", 2, "--out", "run", "--disp-batches", 1), run=start
+    )
+    job.read_until("Speed")
+    agent_on(cluster.net.hosts[1]).kill()
+    assert "restart 1: 1 worker on node0" in job.finish().ok().out
+    assert (summary(Path("run"))["samples"], summary(Path("run"))["workers"]) == (100, 1)
+    assert_all_gone(cluster.net)
+
+
+@pytest.mark.parametrize("cluster", ["pbs"], indirect=True)
+def test_the_wall_time_ends_a_job_and_its_successor_goes_on(cluster, rec):
+    # Slurm counts in whole minutes, which would be slow.
+    result = cluster.launch(
+        "--walltime", "00:00:14", *training(rec, "slow 0 1 25", "--epochs", 5, "--out", "run")
+    ).ok()
+    assert "stopped for the wall-time limit" in result.out and "queued again" in result.out
+    assert summary(Path("run"))["samples"] == 250

@@ -1,6 +1,7 @@
 """The `paceline` command. Each subcommand is a module here with `run(argv) -> exit status`."""
 
 import importlib
+import io
 import sys
 from typing import NoReturn
 
@@ -38,6 +39,9 @@ def dispatch(argv: list[str]) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Class and file names may hold anything, and a batch job's locale is often plain ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = dispatch(sys.argv[1:])
     except PacelineError as error:

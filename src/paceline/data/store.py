@@ -4,8 +4,10 @@ Its files have no name, so the system takes them back when the last process ends
 later run can be served from them. Each process appends to a region of its own, which needs no lock between them.
 """
 
+import contextlib
 import mmap
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -20,6 +22,7 @@ from paceline.data.room import spare_disk
 FACTS = 4
 SLOT_BYTES = 8 * (2 + FACTS)
 ALIGNMENT = 64
+MADV_POPULATE_READ = 22
 DISK_CHECK_BYTES = 2**26
 # The process, and for each file its descriptor, device and inode.
 Address = tuple[int, list[tuple[int, int, int]]]
@@ -112,6 +115,10 @@ class Store:
         except OSError:
             self._end = 0
             return
+        if not self._folder and sys.platform == "linux":
+            # Mapping the pages in one call costs less than the faults of reading them later.
+            with contextlib.suppress(OSError):
+                self._bytes.madvise(MADV_POPULATE_READ, start - start % mmap.PAGESIZE, len(data))
         self._table[slot, 1:] = (len(data), *facts)
         # Last, and in one word: it is what tells the readers that the rest is there.
         self._table[slot, 0] = start
