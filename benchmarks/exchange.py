@@ -152,13 +152,13 @@ def bytes_table():
 
 
 def resident_mb(codec):
-    """A worker's memory early in a run and at its end."""
+    """A worker's memory halfway through a run and at its end."""
     with Network(2) as net:
-        processes, _ = start_ours(net, "train", *flags_for("resnet18", 40, 1), "--gc-type", codec)
+        processes, _ = start_ours(net, "train", *flags_for("resnet18", 91, 1), "--gc-type", codec)
         sizes = [
             psutil.Process(processes[0].pid).memory_info().rss / 1e6
             for line in processes[0].stdout
-            if "Batch [15]" in line or "Batch [39]" in line
+            if "Batch [45]" in line or "Batch [90]" in line
         ]
         finish(processes)
     return sizes
@@ -171,7 +171,7 @@ def memory_table():
         for codec, (early, late) in sizes.items()
     ]
     return table(
-        ["ResNet-18 (44.7 MB)", "MB at step 15", "at step 39", "Copies more than exact (target: 3)"], rows
+        ["ResNet-18 (44.7 MB)", "MB at step 45", "at step 90", "Copies more than exact (target: 3)"], rows
     )
 
 

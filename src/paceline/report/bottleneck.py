@@ -25,7 +25,10 @@ def diagnose(
     if len(workers) > 1:
         line += f"; slowest host {names[slowest]}"
 
-    if config.gc_type in ("none", "fp16", "bf16", "2bit"):
+    if len(workers) == 1:
+        # Within a host the wait is for latency and for other devices, which compression doesn't shorten.
+        for_link = "a larger --batch-size"
+    elif config.gc_type in ("none", "fp16", "bf16", "2bit"):
         for_link = "--gc-type auto"
     else:
         for_link = (
