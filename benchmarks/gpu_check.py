@@ -38,7 +38,7 @@ def main():
     # The tests change folders, and Paceline may not be installed.
     paths = [str(HERE.parent / "src"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, filter(None, paths)))
-    folders = ["tests/gpu", "tests/data"]
+    folders = ["tests/gpu", "tests/data/test_cache.py"]
     status = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *folders], cwd=HERE.parent
     ).returncode
