@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +27,7 @@ class Start:
     environment: Mapping[str, str] = field(default_factory=dict)
 
 
-class Launcher:
+class Launcher(ABC):
     queue_options: ClassVar[tuple[str, ...]] = ()
     """The fields of QueueOptions that it acts on, outside an allocation."""
     start_timeout_s: ClassVar[float] = 45
@@ -41,9 +42,9 @@ class Launcher:
         """What remains of the surrounding job's wall time, if that can be known."""
         return None
 
+    @abstractmethod
     def starts(self, job: Job) -> list[Start]:
         """The commands for `job.busy_hosts()`. Runs none of them."""
-        raise NotImplementedError
 
     def deliver(self, job: Job, ticket: str, cleanup: contextlib.ExitStack) -> dict[str, str]:
         """Put the ticket where agents that call back will find it. Returns variables for the commands."""
@@ -51,6 +52,7 @@ class Launcher:
 
     def overhear(self, line: str, cleanup: contextlib.ExitStack) -> None:
         """See a line that one of the commands has printed."""
+        return None
 
 
 class BatchLauncher(Launcher):
@@ -66,17 +68,17 @@ class BatchLauncher(Launcher):
     directive: ClassVar[str]
     cancel_command: ClassVar[str]
 
+    @abstractmethod
     def requests(self, options: LaunchOptions, nodes: int) -> list[str]:
         """The batch script's options."""
-        raise NotImplementedError
 
+    @abstractmethod
     def submit_command(self, log: Path) -> list[str]:
         """The words before the script's name. They run in the folder of `log`, the scheduler's own output."""
-        raise NotImplementedError
 
+    @abstractmethod
     def has_ended(self, job_id: str) -> bool:
         """Whether the queue is sure that the job is over. A scheduler that doesn't answer is not."""
-        raise NotImplementedError
 
     def was_cancelled(self, environ: Mapping[str, str], guess: bool) -> bool:
         """Whether a user is ending the surrounding job. `guess` is what its signals suggest."""
