@@ -122,7 +122,7 @@ def to_toml(config: TrainConfig) -> str:
     as_read = TrainConfig(**{name: getattr(config, name) for name in OPTIONS}, given=frozenset(OPTIONS))
     left_out = {*NOT_SAVED, *(name for rule in MOOT if rule.when(as_read) for name in rule.names)}
     # These follow from the machine and the size of the job, which a copy of the run may change.
-    left_out |= {"data_nthreads", "kv_store"} - config.given
+    left_out |= {"data_nthreads", "kv_store", "compile"} - config.given
     table: dict[str, Any] = {"format_version": FORMAT_VERSION}
     for _, group in groups_of(TrainConfig):
         for name in options_of(group):

@@ -71,7 +71,13 @@ class NetworkOptions(Settings):
         choice("float32", "bfloat16", "float16"),
         "The arithmetic of convolutions and matrix products. Weights stay float32.",
     )
-    compile: bool = option(False, SWITCH, "Run the network through torch.compile.", per_host=True)
+    compile: bool = option(
+        False,
+        SWITCH,
+        "Run the network through torch.compile.",
+        auto="on for a long run on a GPU",
+        per_host=True,
+    )
 
 
 @dataclass(frozen=True)

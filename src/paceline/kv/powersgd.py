@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from paceline.cpu import thin
 from paceline.kv.codecs import clear_if
 from paceline.kv.link import Link
 from paceline.kv.sums import LocalState
@@ -62,10 +63,12 @@ class LowRankSum(LocalState):
     def sum_(self, flat: torch.Tensor) -> None:
         if not self._matrices:
             return self._link.sum_(flat)
-        totals = [self._residual[place].add_(flat[place]).view(rows, -1) for place, rows, _ in self._matrices]
-        # With the thin matrix first, the product takes half as long.
+        totals, values = (
+            [tensor[place].view(rows, -1) for place, rows, _ in self._matrices]
+            for tensor in (self._residual, flat)
+        )
+        parts = list(map(thin.add_and_project, totals, values, self._rights(self._right)))
         # The tensors that aren't worth compressing travel with the left factors.
-        parts = [(right @ total.T).T for total, right in zip(totals, self._rights(self._right), strict=True)]
         parts += [flat[place] for place in self._exact]
         first = torch.cat([part.flatten() for part in parts])
         self._link.sum_(first)
@@ -78,11 +81,10 @@ class LowRankSum(LocalState):
         second = torch.empty_like(self._right)
         rights = self._rights(second)
         for total, left, right in zip(totals, lefts, rights, strict=True):
-            torch.mm(left, total, out=right)
-            total.addmm_(left.T, right, alpha=-1)
+            thin.take_out(total, left, right)
         self._link.sum_(second)
-        for (place, rows, _), left, right in zip(self._matrices, lefts, rights, strict=True):
-            torch.mm(left.T, right, out=flat[place].view(rows, -1))
+        for matrix, left, right in zip(values, lefts, rights, strict=True):
+            thin.expand(matrix, left, right)
 
         # A factor that has fallen to zero would stay there, and an overflow must not be carried on.
         spoiled = ~second.sum().isfinite()

@@ -94,7 +94,9 @@ class ResNet(nn.Module):
         zeros = (shift - shift.detach()).view(1, -1, 1, 1).expand(1, *x.shape[1:])
         zeros = zeros.contiguous(memory_format=torch.channels_last)
         carrier = F.conv2d(zeros, conv.weight.detach(), None, conv.stride, conv.padding)
-        return conv(normalised.detach()).add_(carrier)
+        # With channels as the last axis, the gradient's sum over the batch runs along memory.
+        output = conv(normalised.detach()).permute(0, 2, 3, 1) + carrier.permute(0, 2, 3, 1)
+        return output.permute(0, 3, 1, 2)
 
 
 class PreActivationUnit(nn.Module):

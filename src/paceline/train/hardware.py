@@ -1,6 +1,8 @@
 """This process's device and cores, and the settings that make them fast without changing the arithmetic."""
 
 import contextlib
+import importlib.util
+import math
 import os
 import shutil
 import socket
@@ -13,6 +15,10 @@ from paceline.config.train import ProcessOptions, TrainConfig
 from paceline.errors import InputError
 from paceline.kv.group import Group
 from paceline.kv.placement import Placement
+
+# Compiling takes about a minute. A GPU needs over five for this many steps, or this many input values:
+# a million images of 224 px.
+LONG_STEPS, LONG_VALUES = 30_000, 1.5e11
 
 
 def visible_gpus() -> int:
@@ -84,6 +90,18 @@ def can_compile(device: torch.device) -> bool:
     return any(map(shutil.which, [os.environ[variable]] if variable in os.environ else names))
 
 
+def repays_compiling(config: TrainConfig, device: torch.device, batches_per_epoch: int, ranks: int) -> bool:
+    """On the CPU, our own kernels are faster than the compiler's."""
+    steps = min(config.num_epochs * batches_per_epoch, config.max_steps or math.inf)
+    values = steps / batches_per_epoch * config.num_examples * math.prod(config.image_shape) / ranks
+    is_long = steps >= LONG_STEPS or values >= LONG_VALUES
+    # Triton needs Volta or later.
+    is_able = (
+        device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= 7 and can_compile(device)
+    )
+    return is_long and is_able and importlib.util.find_spec("triton") is not None and not config.monitor
+
+
 def faster_flags(config: TrainConfig, device: torch.device) -> list[str]:
     flags = []
     if config.dtype == "float32":
@@ -93,8 +111,6 @@ def faster_flags(config: TrainConfig, device: torch.device) -> list[str]:
             flags.append("--dtype bfloat16")
     elif config.dtype == "float16" and device.type == "cpu":
         flags.append("--dtype float32")
-    if device.type == "cuda" and not config.compile and can_compile(device):
-        flags.append("--compile")
     return flags
 
 

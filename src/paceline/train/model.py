@@ -6,7 +6,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from paceline import cpu
+
+
+def _in_standard_layout(tensor: torch.Tensor) -> torch.Tensor:
+    """A caller who gave a standard batch expects one back, although the CPU's paths are channels-last."""
+    return tensor.contiguous() if tensor.dim() == 4 else tensor
 
 
 class Model(nn.Module):
@@ -17,15 +24,13 @@ class Model(nn.Module):
         net: nn.Module,
         device: torch.device,
         dtype: torch.dtype,
-        compiled: bool,
+        compiled: Callable[..., Any] | None,
         on_forward: Callable[[], None],
         on_backward: Callable[[int], None],
     ) -> None:
         super().__init__()
         self.net = net
-        # The bound method keeps the compiled wrapper from being registered as a second copy of the network.
-        runner: Any = torch.compile(net, dynamic=False) if compiled else net
-        self._call = runner.__call__
+        self._compiled, self._paths = compiled, cpu.fast_paths(device)
         self._device, self._dtype = device, dtype
         self._on_forward, self._on_backward = on_forward, on_backward
 
@@ -36,8 +41,13 @@ class Model(nn.Module):
             self._on_forward()
         is_mixed = self._dtype != torch.float32
         with torch.autocast(batch.device.type, self._dtype) if is_mixed else contextlib.nullcontext():
-            if batch.device == self._device:
-                output = self._call(*inputs, **named)
+            if batch.device == self._device and self._compiled:
+                output = self._compiled(batch, *inputs, **named)
+            elif batch.device == self._device:
+                with self._paths:
+                    output = self.net(*inputs, **named)
+                if batch.is_cpu and batch.is_contiguous():
+                    output = tree_map_only(torch.Tensor, _in_standard_layout, output)
             else:
                 # Gradients flow back through these copies. Batch-norm statistics come from the home device.
                 state = dict(self.net.named_parameters()) | dict(self.net.named_buffers())

@@ -90,7 +90,10 @@ class Setup:
         shares = self.plan.shares
         per_update = batches_per_update(config, shares.global_batch_size)
         self.schedule = Schedule(config, shares.batches_in(config.num_examples), per_update)
-        self.config = config = config.fill(warmup_epochs=self.schedule.warmup_epochs)
+        compiles = hardware.repays_compiling(
+            config, self.device, self.schedule.batches_per_epoch, self.group.size
+        )
+        self.config = config = config.fill(warmup_epochs=self.schedule.warmup_epochs, compile=compiles)
         self.identity = identity.describe_run(config, self.facts) | self.plan.to_json()
         self.identity |= {"run": self.group.on_first(lambda: secrets.token_hex(8)), "restarts": 0}
         self.identity["model_prefix"] = self.group.on_first(lambda: config.model_prefix)
@@ -133,6 +136,7 @@ class Setup:
             open_store(config, may_be_alone=bool(saved)),
             dtype=getattr(torch, config.dtype),
             compile=config.compile and hardware.can_compile(self.device),
+            one_pass=self.schedule.batches_per_update == 1 and self.plan.shares == self.plan.room,
             say=say,
         )
         if isinstance(self.trainer.engine, AsyncEngine) and config.max_staleness is not None:

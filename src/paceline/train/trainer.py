@@ -24,7 +24,8 @@ class Trainer:
 
     Every process creates it, and rank 0's initial weights win. Unless the store is `dist_async`, each calls
     `step` as often as the others. Between steps a process may run any number of backward passes, or none,
-    each on the mean loss of a batch that went through `trainer.model`.
+    each on the mean loss of a batch that went through `trainer.model`. `one_pass` promises just one forward
+    and backward pass per step, which lets a compiled network use CUDA graphs.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Trainer:
         *,
         dtype: torch.dtype = torch.float32,
         compile: bool = False,
+        one_pass: bool = False,
         say: Callable[[str], None] | None = None,
     ) -> None:
         keep_freed_memory()
@@ -54,8 +56,13 @@ class Trainer:
         self._make_equal(parameters)
 
         self.guard = OverflowGuard(net, self.device, scaled=dtype == torch.float16)
-        self.model = Model(net, self.device, dtype, compile, self._on_forward, self._on_backward)
-        exchanges = store.num_workers > 1 or store.servers
+        exchanges = bool(store.num_workers > 1 or store.servers)
+        compiled = None
+        if compile:
+            from paceline.train.compiling import Compiled
+
+            compiled = Compiled(net, exchanges, one_pass)
+        self.model = Model(net, self.device, dtype, compiled, self._on_forward, self._on_backward)
         self.reducer = Reducer(
             # Servers take one set of optimizer settings per bucket.
             groups if store.asynchronous else [],
