@@ -14,6 +14,10 @@ COMMANDS = {
     "launch": "run a command on several workers: locally, over ssh or on a cluster",
     "pack": "write images into a .rec file",
     "check": "look for problems in a data set",
+    "eval": "score a model on labelled images",
+    "predict": "label images with a model",
+    "export": "write a model as ONNX or as a PyTorch program",
+    "report": "write an HTML page on one run, or comparing several",
     "bandwidth": "time the exchange of a network's gradients",
     "doctor": "check that hosts are ready for a job",
 }

@@ -21,6 +21,8 @@ class Preprocessing:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     resize_rule: str = RESIZE_RULE
+    # Whether the logits are the mean over the image and its mirror image.
+    mirrored: bool = False
 
     def render(self, picture: BasePicture, out: np.ndarray) -> None:
         # Cropping first gives the same view and resizes only the pixels that are kept.

@@ -14,7 +14,8 @@ from paceline.launch.output import notice
 
 # A host can make the launcher write only these, and only below the run folder.
 RESULT = re.compile(
-    r"config\.toml|metrics\.jsonl|model\.safetensors|summary\.json|(tensorboard|logs)/[\w.-]+"
+    r"config\.toml|confusions\.json|metrics\.jsonl|model\.safetensors|report\.html|summary\.json"
+    r"|(tensorboard|logs)/[\w.-]+"
 )
 
 

@@ -12,6 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from paceline.files import atomic
+from paceline.report import confusions
 
 FORMAT_VERSION = 1
 SCALARS = ("loss", "top", "lr", "samples_per_second")
@@ -62,6 +63,10 @@ class RunFiles:
             self._events.write_event(
                 Event(wall_time=record["date"], step=record["step"], summary=Summary(value=values))
             )
+
+    def write_confusions(self, figures: dict[str, Any]) -> None:
+        with atomic(self._folder / confusions.FILE_NAME) as partial:
+            partial.write_text(json.dumps({"format_version": FORMAT_VERSION} | figures) + "\n")
 
     def close(self, summary: dict[str, Any]) -> None:
         with atomic(self._folder / "summary.json") as partial:

@@ -8,6 +8,7 @@ from typing import Any
 
 from paceline.config.train import TrainConfig
 from paceline.report.bottleneck import diagnose
+from paceline.report.confusions import Confusions
 from paceline.report.console import Console
 from paceline.report.files import RunFiles
 from paceline.report.records import Position, Score, Window, side_by_side
@@ -143,6 +144,10 @@ class Reporter:
         for number, (name, value) in enumerate(self._metrics(score).items()):
             self.say(f"Epoch[{at.epoch}] Validation-{name}={value:f}", "" if number else brief)
         self._record("val", at, self._scores(score))
+
+    def confusions(self, at: Position, class_names: Sequence[str], confusions: Confusions) -> None:
+        if self._files:
+            self._files.write_confusions({"step": at.step, "class_names": class_names} | confusions.to_json())
 
     def _brief(self, score: Score) -> str:
         tops = "".join(f"  top-{k} {score.top(k):6.1%}" for k in dict.fromkeys([1, *self._top_ks]))

@@ -38,10 +38,12 @@ class Feed:
             start = time.perf_counter()
 
     def __call__(self, batches: Iterable[Batch]) -> Iterator[Tensors]:
-        for batch in self.timed(batches):
-            pixels, labels = self.send(batch.images), self.send(batch.labels)
-            rows = torch.addcmul(self._shift, pixels.flatten(2), self._scale)
-            yield rows.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self._layout), labels
+        return map(self.normalise, self.timed(batches))
+
+    def normalise(self, batch: Batch) -> Tensors:
+        pixels, labels = self.send(batch.images), self.send(batch.labels)
+        rows = torch.addcmul(self._shift, pixels.flatten(2), self._scale)
+        return rows.view(pixels.shape).permute(0, 3, 1, 2).contiguous(memory_format=self._layout), labels
 
     def send(self, values: np.ndarray | torch.Tensor) -> torch.Tensor:
         """The same on the device, without waiting for the work that is queued there."""

@@ -122,6 +122,6 @@ class Inputs:
             return ((images[: span.stop - span.start], labels[: span.stop - span.start]) for span in spans)
         return self.feed(self.read(epoch, spans))
 
-    def validation(self) -> Iterator[Tensors]:
+    def validation(self) -> Iterator[Batch]:
         loader = self.loaders["val"]
-        return self.feed(loader.load(self.plan.validation(len(loader.source))))
+        return loader.load(self.plan.validation(len(loader.source)))

@@ -76,7 +76,7 @@ class Keeping:
     ) -> None:
         self._config, self._trainer, self._folder, self._identity = config, trainer, folder, identity
         self._ledger, self._damage, self._reporter = ledger, damage, reporter
-        self._group = trainer.store.group
+        self._group, self.card = trainer.store.group, card
         self._attempt, self._saves = self._group.on_first(lambda: secrets.token_hex(8)), 0
         self._saved_at = time.monotonic()
         self.best: dict[str, Any] | None = None

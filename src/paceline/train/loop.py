@@ -5,7 +5,6 @@ hold the two ways to train one.
 """
 
 import contextlib
-import dataclasses
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -18,7 +17,7 @@ from paceline.config.train import TrainConfig
 from paceline.data.order import derive_seed
 from paceline.profiling import Profiler
 from paceline.report.ledger import Ledger
-from paceline.report.records import Score, Window, side_by_side
+from paceline.report.records import Window, side_by_side
 from paceline.report.reporter import Reporter
 from paceline.train.damage import DamageList
 from paceline.train.health import Health
@@ -29,6 +28,7 @@ from paceline.train.monitor import monitoring
 from paceline.train.plan import Plan
 from paceline.train.prefix import PrefixCheckpoints
 from paceline.train.schedule import Schedule
+from paceline.train.scoring import Scorer
 from paceline.train.stopping import Stopping
 from paceline.train.trainer import Trainer
 from paceline.train.watchdog import Watchdog
@@ -96,22 +96,23 @@ class Loop(ABC):
             self.cursor.closing = True
         return "val" not in self.inputs.loaders or self.validate()
 
-    @torch.no_grad()
     def validate(self) -> bool:
         self.trainer.model.eval()
-        is_whole = True
-        for images, labels in self.inputs.validation():
+        scorer, is_whole = Scorer([self.config.top_k], self.trainer.device), True
+        for batch in self.inputs.validation():
             self.watchdog.tick()
             if not (is_whole := not self.wants_to_stop()):
                 break
-            if len(labels):
-                self.meter.add(self.trainer.model(images), labels)
-        parts = self.group.gather([is_whole, dataclasses.asdict(self.meter.take())])
-        if not all(is_whole for is_whole, _ in parts):
+            scorer.add(
+                self.trainer.model, self.inputs.feed, [batch], self.keeping.card.preprocessing.mirrored
+            )
+        if not all(self.group.gather(is_whole)):
             return False
         self.collect_damage("val")
-        score = self.ledger.outcome.validation = sum((Score(**part) for _, part in parts), Score())
+        score, confusions = scorer.total(self.group)
+        self.ledger.outcome.validation = score
         self.reporter.validation(self.ledger.outcome.at, score)
+        self.reporter.confusions(self.ledger.outcome.at, self.keeping.card.class_names, confusions)
         if self.cursor.batch == self.per_epoch:
             self.keeping.note_validation(self.cursor, score.top(1))
         return True

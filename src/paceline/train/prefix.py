@@ -76,6 +76,8 @@ class PrefixCheckpoints:
 
         def read() -> dict[str, int]:
             tensors, metadata = read_tensors(self._path(epoch))
+            # Read and written again, an older file's card gains the keys that it lacks.
+            metadata |= ModelCard.from_metadata(metadata).to_metadata()
             for fact in ("network", "num_layers", "class_names", "preprocessing", "optimizer"):
                 if metadata.get(fact) != self._facts[fact]:
                     raise InputError(
