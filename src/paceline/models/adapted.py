@@ -11,9 +11,7 @@ from paceline.models.spec import Spec
 def create_timm_model(name: str, spec: Spec, **options: Any) -> nn.Module:
     import timm
 
-    return timm.create_model(
-        name, pretrained=False, num_classes=spec.num_classes, in_chans=spec.channels, **options
-    )
+    return timm.create_model(name, num_classes=spec.num_classes, in_chans=spec.channels, **options)
 
 
 def inception_v3(spec: Spec) -> nn.Module:

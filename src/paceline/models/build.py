@@ -1,8 +1,9 @@
 """From `--network`, `--num-layers` and `--initializer` to a module that is ready to train."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from paceline.models.custom import CustomNetwork
 from paceline.models.initializers import Initializer, find_initializer
@@ -42,9 +43,33 @@ def resolve_depth(name: str, num_layers: int | None, image_shape: ImageShape) ->
     return _find_network(name).depth(num_layers, image_shape)
 
 
+class Unfilled(TorchFunctionMode):
+    """Inside, only a copy writes to a parameter, so a network whose weights will be loaded is built at once.
+
+    Buffers are filled as usual, since not all of them are saved.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        target = args[0] if args else kwargs.get("tensor")
+        writes = name.endswith("_") and not name.startswith("_") and name not in ("copy_", "requires_grad_")
+        return target if writes and isinstance(target, nn.Parameter) else func(*args, **kwargs)
+
+
+def build_unfilled(name: str, spec: Spec) -> nn.Module:
+    """The network that `build_network` gives, for weights that are loaded next."""
+    if is_users_code(name):
+        return CustomNetwork(name).build(spec, None)
+    network = MXNET_NETWORKS.get(name) or TimmNetwork(name)
+    with Unfilled():
+        return network.create(
+            Spec(spec.num_classes, spec.image_shape, network.depth(spec.depth, spec.image_shape))
+        )
+
+
+def is_users_code(name: str) -> bool:
+    return ":" in name
+
+
 def _find_network(name: str) -> Network:
-    if name in MXNET_NETWORKS:
-        return MXNET_NETWORKS[name]
-    if ":" in name:
-        return CustomNetwork(name)
-    return TimmNetwork(name)
+    return CustomNetwork(name) if is_users_code(name) else MXNET_NETWORKS.get(name) or TimmNetwork(name)

@@ -17,8 +17,11 @@ from paceline import __version__
 from paceline.data.preprocess import Preprocessing
 from paceline.errors import InputError, PacelineError
 from paceline.files import atomic
+from paceline.models.spec import Spec
 
 FORMAT_VERSION = 1
+MODEL_NAME = "model.safetensors"
+MAX_LAYERS = 10_000
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,12 @@ class ModelCard:
     num_layers: int | None
     class_names: list[str]
     preprocessing: Preprocessing
+    # An MXNet symbol's JSON, for the network "mxnet-graph".
+    graph: str | None = dataclasses.field(default=None, repr=False)
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(len(self.class_names), self.preprocessing.image_shape, self.num_layers)
 
     def to_metadata(self) -> dict[str, str]:
         return {
@@ -34,7 +43,7 @@ class ModelCard:
             "num_layers": json.dumps(self.num_layers),
             "class_names": json.dumps(self.class_names),
             "preprocessing": json.dumps(dataclasses.asdict(self.preprocessing)),
-        }
+        } | ({} if self.graph is None else {"graph": self.graph})
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str]) -> "ModelCard":
@@ -45,6 +54,7 @@ class ModelCard:
             json.loads(metadata["num_layers"]),
             json.loads(metadata["class_names"]),
             Preprocessing(**rules),
+            metadata.get("graph"),
         )
 
 
@@ -60,6 +70,23 @@ class Damaged(InputError):
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(f"{path} is damaged: {reason}. Use another copy.")
         self.reason = reason
+
+
+def card_of(path: Path, metadata: Mapping[str, str]) -> ModelCard:
+    """The card of a file that anyone may have written."""
+    try:
+        card = ModelCard.from_metadata(metadata)
+        card.preprocessing.check()
+        names, layers = card.class_names, card.num_layers
+        if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
+            raise ValueError("its class names are not a list of names")
+        if not (layers is None or (isinstance(layers, int) and 0 < layers <= MAX_LAYERS)):
+            raise ValueError(f"its depth is not within 1 to {MAX_LAYERS:,}")
+    except KeyError as error:
+        raise Damaged(path, f"its metadata has no {error}") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise Damaged(path, f"its metadata can't be used ({error})") from None
+    return card
 
 
 def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
