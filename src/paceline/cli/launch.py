@@ -1,6 +1,7 @@
 """`paceline launch`: run a command on several workers."""
 
 import json
+import re
 
 from paceline.config.launch import MAX_PROCESSES, LaunchOptions, split_command_line
 from paceline.errors import InputError
@@ -13,6 +14,7 @@ from paceline.launch.launchers import LAUNCHERS, choose
 from paceline.launch.launchers.base import BatchLauncher
 from paceline.launch.output import notice
 from paceline.launch.scheduler import Scheduler
+from paceline.models import hub
 
 
 def check_processes(job: Job) -> None:
@@ -29,6 +31,13 @@ def check_processes(job: Job) -> None:
         notice("no host is spare, so --env-server reaches only the servers that workers start for dist_async")
 
 
+def fetch_weights(command: list[str]) -> None:
+    """A login node often reaches the hub when its compute nodes don't, and shares their home folder."""
+    if named := re.search(r"\bpaceline\s+train\b.*\s--pretrained[\s=]+([\w./-]+)(\s|$)", " ".join(command)):
+        # The first worker says what is wrong, if its own host fails too.
+        hub.is_available(named[1])
+
+
 def run(argv: list[str]) -> int:
     flags, command = split_command_line(LaunchOptions, argv, "launch")
     options = LaunchOptions(**flags)
@@ -41,6 +50,7 @@ def run(argv: list[str]) -> int:
         plan = dryrun.plan(job, launcher)
         print(json.dumps(plan) if options.json else dryrun.as_text(plan))
         return 0
+    fetch_weights(command)
     if not job.hosts:
         assert isinstance(launcher, BatchLauncher)
         return submit(job, launcher)

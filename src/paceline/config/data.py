@@ -7,6 +7,7 @@ from paceline.config.options import PATH, SWITCH, Kind, Settings, choice, comma_
 MAX_SIDE = 8192
 MAX_CLASSES = 5_000_000
 MAX_EXAMPLES = 2**31 - 1
+MAX_RANDAUGMENT_OPS = 4
 
 
 def _image_shape(text: str) -> tuple[int, ...]:
@@ -144,6 +145,11 @@ class AugmentOptions(Settings):
         False, SWITCH, "Crop at a random place, not at the centre.", auto="on for small images"
     )
     random_mirror: bool = option(True, SWITCH, "Mirror half of the images.")
+    alternate_mirror: bool = option(
+        False, SWITCH, "Mirror each image in every other epoch, instead of drawing lots each time."
+    )
+    randaugment: float = option(0.0, number(0, 10), "RandAugment's magnitude, up to 10; 0 is off.")
+    randaugment_ops: int = option(2, integer(1, MAX_RANDAUGMENT_OPS), "Its operations per image.")
     brightness: float = option(0.0, number(0, 1), "Scale the brightness by 1-X to 1+X.")
     contrast: float = option(0.0, number(0, 1), "Scale the contrast by 1-X to 1+X.")
     saturation: float = option(0.0, number(0, 1), "Scale the saturation by 1-X to 1+X.")
@@ -151,6 +157,20 @@ class AugmentOptions(Settings):
     max_random_s: int = option(0, integer(0, 255), "Shift the HLS saturation (0 to 255) by up to this.")
     max_random_l: int = option(0, integer(0, 255), "Shift the lightness (0 to 255) by up to this.")
     pca_noise: float = option(0.0, number(0, 10), "The standard deviation of lighting noise.")
+    start_size: int = option(
+        0,
+        integer(0, MAX_SIDE),
+        "Begin with batches shrunk to this short side, and reach the input's size for the run's last quarter.",
+    )
+    mixup: float = option(0.0, number(0, 100), "Blend pairs of images and labels, by Beta(X, X).")
+    cutmix: float = option(
+        0.0,
+        number(0, 100),
+        "Paste a patch of another image, by Beta(X, X). With --mixup, a batch gets either.",
+    )
+    mirror_eval: bool = option(
+        False, SWITCH, "Validation, and the saved model, average the logits of an image and its mirror image."
+    )
     val_resize: int = option(
         0,
         integer(1, 2 * MAX_SIDE),

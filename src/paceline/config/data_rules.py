@@ -21,7 +21,7 @@ DATA_FOLLOWS = {
     "dataset": ("num_examples", "num_classes", "image_shape", "resize", "val_resize", *BUILTIN_DEFAULTS),
     "val_split": ("num_examples",),
     "cache_size": ("cache_format",),
-    "image_shape": ("resize", "val_resize"),
+    "image_shape": ("resize", "val_resize", "start_size"),
     "random_resized_crop": ("min_random_aspect_ratio", "max_random_aspect_ratio", "val_resize", *OTHER_CROPS),
 }
 DATA_MOOT = (
@@ -43,6 +43,8 @@ DATA_MOOT = (
         "without --data-train",
     ),
     Moot(("data_val_idx", "val_labels"), ("data_val",), lambda c: not c.data_val, "without --data-val"),
+    Moot(("alternate_mirror",), ("random_mirror",), lambda c: not c.random_mirror, "with --random-mirror 0"),
+    Moot(("randaugment_ops",), ("randaugment",), lambda c: not c.randaugment, "without --randaugment"),
     Moot(
         AREAS,
         ("random_resized_crop", *OTHER_CROPS),

@@ -41,7 +41,7 @@ def build(flags: Mapping[str, Any]) -> TrainConfig:
     """The checked settings for these parsed flags."""
     file = read_file(flags["config"]) if flags.get("config") else {}
     recipe = flags.get("recipe") or file.get("recipe") or TrainConfig.recipe
-    preset = read_file(str(Path(__file__).with_name("recipes") / f"{recipe}.toml"))
+    preset = read_recipe(recipe)
 
     values: dict[str, Any] = {}
     precedence: dict[str, int] = {}
@@ -69,6 +69,8 @@ def _outdated(values: Mapping[str, Any], layer: Mapping[str, Any]) -> list[str]:
     names = [follower for name in replaced for follower in FOLLOWS.get(name, ())]
     if values.get("random_resized_crop") and asks_for_other_crop(TrainConfig(**layer)):
         names += ["random_resized_crop", *FOLLOWS["random_resized_crop"]]
+    if "network" in layer and ":" not in layer["network"]:
+        names.append("pretrained")
     if "batch_size" in layer:
         names.append("device_batch_size")
     if layer.keys() & {"gpus", "devices"}:
@@ -89,6 +91,10 @@ def _translate_pow(layer: Mapping[str, Any]) -> dict[str, Any]:
                 "lr_power": parse_value(TrainConfig, "lr_power", power, "pow's N"),
             }
     return layer
+
+
+def read_recipe(name: str) -> dict[str, Any]:
+    return read_file(str(Path(__file__).with_name("recipes") / f"{name}.toml"))
 
 
 def read_file(path: str) -> dict[str, Any]:

@@ -182,10 +182,20 @@ def parse_flags(config_class: type, argv: Sequence[str], command: str) -> dict[s
 class Settings:
     # The options that the user set. The rest may still be filled in from the data and the machine.
     given: frozenset[str] = frozenset()
+    # Those that a recipe or a pretrained model has chosen since, in order.
+    decided: tuple[str, ...] = ()
+
+    def is_set(self, name: str) -> bool:
+        return name in self.given or name in self.decided
 
     def fill(self, **values: Any) -> Self:
-        """A copy with these values for the options that the user didn't set."""
-        return dataclasses.replace(self, **{k: v for k, v in values.items() if k not in self.given})
+        """A copy with these values for the options that are not yet set."""
+        return dataclasses.replace(self, **{k: v for k, v in values.items() if not self.is_set(k)})
+
+    def decide(self, **values: Any) -> Self:
+        """Like `fill`, but the values then count as set."""
+        decided = (*self.decided, *(name for name in values if not self.is_set(name)))
+        return dataclasses.replace(self.fill(**values), decided=decided)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,12 @@ PROCESS_MOOT = (
         "unless --kv-store is dist_async; a synchronous job folds its servers into the workers",
     ),
 )
+ADAM_LR_MOOT = Moot(
+    ("adam_lr",),
+    ("optimizer",),
+    lambda c: c.optimizer != "muon" and (c.recipe != "fast" or c.is_set("optimizer")),
+    "unless --optimizer is muon",
+)
 MOOT = (
     *DATA_MOOT,
     *PROCESS_MOOT,
@@ -25,6 +31,15 @@ MOOT = (
         ("device_batch_size",),
         lambda c: c.device_batch_size is not None,
         "beside --device-batch-size",
+    ),
+    ADAM_LR_MOOT,
+    Moot(("num_layers", "initializer"), ("pretrained",), lambda c: bool(c.pretrained), "beside --pretrained"),
+    Moot(
+        ("network",),
+        ("pretrained",),
+        # Naming module:function is how the user allows a model's own code to be imported.
+        lambda c: bool(c.pretrained) and ":" not in c.network,
+        "beside --pretrained, which brings its own network",
     ),
     Moot(("mom",), ("optimizer",), lambda c: c.optimizer in ("adagrad", "adadelta"), "on this optimizer"),
     Moot(
@@ -59,6 +74,12 @@ def check(config: TrainConfig) -> None:
         raise InputError(f"--warmup-strategy lars is a form of SGD; it can't go with {config.optimizer}.")
     if config.kv_store == "dist_async" and config.macrobatch_size:
         raise InputError("dist_async applies each batch as it arrives, so it can't form a --macrobatch-size.")
+    if config.kv_store == "dist_async":
+        for name in ("clip_grad", "weight_average"):
+            if getattr(config, name):
+                raise InputError(
+                    f"dist_async updates the weights in pieces on its servers, so it has no {flag(name)}."
+                )
     if config.monitor and config.compile:
         raise InputError("--monitor can't see the outputs inside a compiled network; drop --compile.")
     if config.load_epoch is not None and config.load_epoch >= config.num_epochs:

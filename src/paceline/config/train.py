@@ -1,5 +1,6 @@
 """Every option of `paceline train`, once."""
 
+import os
 from dataclasses import dataclass
 
 from paceline.config.data import MAX_CLASSES, AugmentOptions, DataOptions
@@ -30,12 +31,13 @@ OPTIMIZERS = (
     "rmsprop",
     "lars",
     "lamb",
+    "muon",
 )
 NEAREST_OPTIMIZER = {"signum": "adam", "dcasgd": "sgd", "ftml": "adam", "sgld": "sgd", "ftrl": "adagrad"}
 ONE_HOST_STORES = ("local", "device", "nccl")
 STORES = (*ONE_HOST_STORES, "dist", "dist_sync", "dist_device_sync", "dist_async")
 CODECS = ("none", "fp16", "bf16", "2bit", "powersgd", "auto")
-RECIPES = ("classic",)
+RECIPES = ("classic", "fast")
 
 
 def _optimizer(text: str) -> str:
@@ -57,7 +59,14 @@ def _loss_name(text: str) -> str:
 class NetworkOptions(Settings):
     """Network."""
 
-    network: str = option("resnet", NAME, "One of MXNet's names, a timm name, or module:function.")
+    network: str = option(
+        "resnet", NAME, "One of MXNet's names, compact, compact-wide, a timm name, or module:function."
+    )
+    pretrained: str = option(
+        "",
+        Kind("MODEL", os.path.expanduser),
+        "Fine-tune this model: a timm name, a run folder, a model file or an MXNet .params file.",
+    )
     num_layers: int | None = option(
         None, integer(1, 10_000), "The depth.", auto="50 for the ResNets, or 20 on images of up to 32 px"
     )
@@ -94,10 +103,23 @@ class OptimizeOptions(Settings):
     )
     optimizer: str = option("sgd", Kind("NAME", _optimizer), f"One of {', '.join(OPTIMIZERS)}.")
     lr: float = option(0.1, number(), "The learning rate; the peak of a one-cycle schedule.")
+    adam_lr: float = option(
+        0.01, number(), "With muon, AdamW's rate for the rest: biases, norms, depthwise filters and the head."
+    )
     mom: float = option(
-        0.9, number(0, 0.9999), "Momentum, or beta1 for Adam and its kin.", auto="0.9; 0 for rmsprop"
+        0.9,
+        number(0, 0.9999),
+        "Momentum, or beta1 for Adam and its kin.",
+        auto="0.9; 0.8 for muon, 0 for rmsprop",
     )
     wd: float = option(1e-4, number(), "Weight decay, on all parameters but biases.")
+    clip_grad: float = option(0.0, number(), "Scale the job's mean gradient down to this norm; 0 doesn't.")
+    label_smoothing: float = option(0.0, number(0, 0.99), "Spread this share of each label over all classes.")
+    weight_average: float = option(
+        0.0,
+        number(0, 0.999999),
+        "Validate and save a moving average of the weights, with this decay per step, such as 0.999.",
+    )
     lr_schedule: str = option("step", choice("step", "poly", "cosine", "onecycle"), "How the rate changes.")
     lr_step_epochs: tuple[int, ...] = option(
         (30, 60),
@@ -244,7 +266,11 @@ class OutputOptions(Settings):
         "A process that takes longer for one batch, compilation aside, prints its stack and fails.",
     )
     config: str = option("", PATH, "A TOML file of these options. Flags beat it.", per_host=True)
-    recipe: str = option("classic", choice(*RECIPES), "A preset of options. Flags and --config beat it.")
+    recipe: str = option(
+        "classic",
+        choice(*RECIPES),
+        "A preset; fast chooses for the least time to accuracy. Flags and --config beat it.",
+    )
 
 
 @dataclass(frozen=True)

@@ -8,15 +8,17 @@ import numpy as np
 
 from paceline.config.data import AugmentOptions
 from paceline.config.data_rules import asks_for_other_crop
-from paceline.data import colour
+from paceline.data import colour, randaugment
 from paceline.data.decode import MAX_PIXELS, BasePicture, Box, DamagedImage, resize_into
+from paceline.data.order import uniforms
 from paceline.data.preprocess import Preprocessing, cover_scale
 
 CROP_TRIES = 10
 # Each stage has its own place in a sample's row of draws, so turning one on doesn't change the others.
 MIRROR, TOP, LEFT, SIDE, SHEAR, ANGLE, SCALE, STRETCH, TRIES = range(9)
 COLOUR = TRIES + 3 * CROP_TRIES
-DRAWS = COLOUR + colour.DRAWS
+RANDAUGMENT = COLOUR + colour.DRAWS
+DRAWS = RANDAUGMENT + randaugment.DRAWS
 
 
 def _between(low: float, high: float, draw: float) -> float:
@@ -39,6 +41,13 @@ class Augmentation:
         self._crops = options.random_resized_crop or asks_for_other_crop(options)
         self._recolours = colour.changes_colour(options)
 
+    def draws(self, seed: int, epoch: int, indexes: np.ndarray, count: int = DRAWS) -> np.ndarray:
+        """Each sample's first `count` random numbers."""
+        draws = uniforms(seed, epoch, indexes, count)
+        if self._options.alternate_mirror:
+            draws[:, MIRROR] = (uniforms(seed, 0, indexes, MIRROR + 1)[:, MIRROR] + epoch % 2 / 2) % 1
+        return draws
+
     def render(self, picture: BasePicture, out: np.ndarray, draws: Sequence[float]) -> None:
         options = self._options
         if self._warps or options.pad_size or options.resize:
@@ -51,13 +60,17 @@ class Augmentation:
             self._preprocessing.render(picture, out)
         if options.random_mirror and draws[MIRROR] < 0.5:
             cv2.flip(out, 1, out)
+        if options.randaugment:
+            randaugment.apply(out, options, draws[RANDAUGMENT:])
         if self._recolours:
             colour.recolour(out, options, draws[COLOUR:])
 
     def only_shifts(self, height: int, width: int) -> bool:
         """Whether every view of an image of this size is a window on it once padded, mirrored or not."""
         options = self._options
-        if self._warps or self._recolours or options.random_resized_crop or options.max_crop_size > 0:
+        if self._warps or self._recolours or options.randaugment:
+            return False
+        if options.random_resized_crop or options.max_crop_size > 0:
             return False
         if short_side := options.resize or (0 if self._crops else self._preprocessing.resize):
             return (height, width, short_side) == (self._height, self._width, min(height, width))

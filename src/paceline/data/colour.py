@@ -31,7 +31,7 @@ def recolour(image: np.ndarray, options: AugmentOptions, draws: Sequence[float])
     for step in _ORDERS[int(draws[0] * len(_ORDERS))]:
         amount = (options.brightness, options.contrast, options.saturation)[step]
         if amount:
-            (_brighten, _contrast, _saturate)[step](image, 1 + amount * (2 * draws[1 + step] - 1))
+            (brighten, contrast, saturate)[step](image, 1 + amount * (2 * draws[1 + step] - 1))
 
     limits = (options.max_random_h, options.max_random_l, options.max_random_s)
     if any(limits):
@@ -64,16 +64,16 @@ def _add(image: np.ndarray, shifts: Sequence[float]) -> None:
             )
 
 
-def _brighten(image: np.ndarray, factor: float) -> None:
+def brighten(image: np.ndarray, factor: float) -> None:
     cv2.convertScaleAbs(image, image, factor)
 
 
-def _contrast(image: np.ndarray, factor: float) -> None:
+def contrast(image: np.ndarray, factor: float) -> None:
     means = cv2.mean(image)
     level = means[0] if image.shape[2] == 1 else LUMA @ means[:3]
     cv2.addWeighted(image, factor, image, 0, (1 - factor) * level, image)
 
 
-def _saturate(image: np.ndarray, factor: float) -> None:
+def saturate(image: np.ndarray, factor: float) -> None:
     if image.shape[2] == 3:
         cv2.transform(image, factor * np.eye(3) + (1 - factor) * LUMA, image)

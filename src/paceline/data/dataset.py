@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from paceline.config.data_rules import AREAS, asks_for_other_crop
+from paceline.config.fast import held_out_share
 from paceline.config.options import as_text
 from paceline.config.train import TrainConfig
 from paceline.data.builtin import BUILTINS, open_builtin
@@ -18,7 +19,7 @@ from paceline.data.decode import DamagedImage
 from paceline.data.formats import open_source
 from paceline.data.order import held_out
 from paceline.data.paths import anchored
-from paceline.data.preprocess import Preprocessing
+from paceline.data.preprocess import Preprocessing, per_channel
 from paceline.data.room import GIB
 from paceline.data.source import Source, Subset, counts_text, spread
 from paceline.errors import InputError
@@ -47,6 +48,11 @@ class Dataset:
 
 def open_dataset(config: TrainConfig) -> tuple[Dataset, TrainConfig]:
     """The data, and the settings with everything filled in that depends on it."""
+    return fit_input(*open_images(config))
+
+
+def open_images(config: TrainConfig) -> tuple[Dataset, TrainConfig]:
+    """The data, and the settings with its counts filled in. `fit_input` comes next."""
     train: Source | None = None
     val, notes, all_jpeg = None, [], False
     if config.data_train or config.dataset:
@@ -56,6 +62,8 @@ def open_dataset(config: TrainConfig) -> tuple[Dataset, TrainConfig]:
             sources, config.classes, config.num_classes if "num_classes" in config.given else None
         )
         notes = [f"Ignored files in {s.path}: {counts_text(s.ignored)}" for s in sources if s.ignored]
+        if config.recipe == "fast" and val is None and not config.benchmark:
+            config = config.decide(val_split=held_out_share(len(train)))
         if config.val_split:
             train, val = _split(train, config)
             notes += _one_sided_classes(train, val, names)
@@ -65,15 +73,24 @@ def open_dataset(config: TrainConfig) -> tuple[Dataset, TrainConfig]:
     else:
         names = [str(label) for label in range(config.num_classes)]
         sizes = [config.image_shape[1:]]
-    config = _fill_geometry(config, sizes)
+    return Dataset(train, val, names, _preprocessing(config), sizes, all_jpeg, notes), config
+
+
+def fit_input(data: Dataset, config: TrainConfig) -> tuple[Dataset, TrainConfig]:
+    """Both, with the input's shape, the crops and the preprocessing filled in to suit the images."""
+    config = _fill_geometry(config, data.sizes)
     if config.dataset:
         config = _fill_for_builtin(config)
-    if config.cache_size and train:
-        config = _fill_cache_format(config, sizes, len(train))
-    channels = config.image_shape[0]
-    mean, std = (_per_channel(values, channels) for values in (config.rgb_mean, config.rgb_std))
-    preprocessing = Preprocessing(config.image_shape, config.val_resize, mean, std)
-    return Dataset(train, val, names, preprocessing, sizes, all_jpeg, notes), config
+    if config.cache_size and data.train:
+        config = _fill_cache_format(config, data.sizes, len(data.train))
+    if config.start_size >= (side := min(config.image_shape[1:])):
+        raise InputError(f"--start-size ({config.start_size}) must be under the input's short side, {side}.")
+    return dataclasses.replace(data, preprocessing=_preprocessing(config)), config
+
+
+def _preprocessing(config: TrainConfig) -> Preprocessing:
+    mean, std = (per_channel(values, config.image_shape[0]) for values in (config.rgb_mean, config.rgb_std))
+    return Preprocessing(config.image_shape, config.val_resize, mean, std, mirrored=config.mirror_eval)
 
 
 def open_sources(config: TrainConfig) -> tuple[Source, Source | None]:
@@ -102,10 +119,6 @@ def _one_sided_classes(train: Source, val: Source, names: list[str]) -> Iterator
         if missing := [names[label] for label in np.setdiff1d(other.labels, own.labels)]:
             more = f" and {len(missing) - 5:,} more classes" if len(missing) > 5 else ""
             yield f"The split leaves no {role} image for {', '.join(missing[:5])}{more}"
-
-
-def _per_channel(values: tuple[float, ...], channels: int) -> tuple[float, ...]:
-    return values if len(values) == channels else (statistics.fmean(values),) * channels
 
 
 def _survey(source: Source) -> tuple[list[Size], bool]:
@@ -142,9 +155,13 @@ def _fill_cache_format(config: TrainConfig, sizes: list[Size], count: int) -> Tr
     return config.fill(cache_format="raw" if raw <= MAX_RAW_COPIES else "jpeg")
 
 
+def are_small(sizes: list[Size]) -> bool:
+    return max(map(max, sizes)) <= SMALL_SIDE
+
+
 def _fill_geometry(config: TrainConfig, sample: list[Size]) -> TrainConfig:
     sizes = set(sample)
-    small_files = max(map(max, sizes)) <= SMALL_SIDE
+    small_files = are_small(sample)
     if small_files and len(sizes) == 1:
         config = config.fill(image_shape=(3, *next(iter(sizes))))
     side = min(config.image_shape[1:])

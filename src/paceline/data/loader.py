@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from paceline.data.augment import DRAWS, Augmentation
+from paceline.data.augment import Augmentation
 from paceline.data.decode import BasePicture, DamagedImage, reason_for
-from paceline.data.order import uniforms
 from paceline.data.preprocess import Preprocessing
 from paceline.data.source import Source
 
@@ -74,7 +73,7 @@ class Loader:
 
     def _decode(self, indexes: np.ndarray, pixels: np.ndarray, epoch: int) -> dict[int, str]:
         damaged = {}
-        draws = uniforms(self._seed, epoch, indexes, DRAWS).tolist() if self._augmentation else []
+        draws = self._augmentation.draws(self._seed, epoch, indexes).tolist() if self._augmentation else []
         for row, index in enumerate(indexes.tolist()):
             try:
                 picture = self._picture(index)

@@ -1,12 +1,14 @@
-"""The networks of MXNet's `train_imagenet.py`, by name."""
+"""The networks of MXNet's `train_imagenet.py`, and our own two, by name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
 from paceline.errors import InputError
 from paceline.models import adapted, inception, plain, resnet
+from paceline.models.compact import compact
 from paceline.models.depths import no_depth, resnet_depth, vgg_depth
 from paceline.models.initializers import INITIALIZERS, Initializer, SkipRandomInit, he_normal, initialize
 from paceline.models.spec import ImageShape, Spec
@@ -53,5 +55,7 @@ MXNET_NETWORKS = {
         MXNetNetwork("inception-resnet-v2", adapted.inception_resnet_v2, min_side=75),
         MXNetNetwork("mobilenet", adapted.mobilenet),
         MXNetNetwork("mobilenetv2", adapted.mobilenet_v2),
+        MXNetNetwork("compact", partial(compact, widths=(32, 64, 128)), min_side=8),
+        MXNetNetwork("compact-wide", partial(compact, widths=(64, 256, 256)), min_side=8),
     )
 }

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 import torch
 
+from paceline.config.load import read_recipe
+from paceline.config.options import as_text, flag
 from paceline.config.train import TrainConfig
 from paceline.train import hardware
 from paceline.train.plan import Plan
@@ -15,8 +17,21 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
+def _choices(config: TrainConfig) -> Iterator[str]:
+    if config.pretrained:
+        why = "" if "pretrained" in config.given else ", which beats random weights on so few photos"
+        yield f"Fine-tuning {config.pretrained}{why}"
+    names = [*config.decided]
+    if config.recipe == "fast":
+        names += [name for name, value in read_recipe("fast").items() if getattr(config, name) == value]
+    if shown := [name for name in dict.fromkeys(names) if name not in ("rgb_mean", "rgb_std")]:
+        flags = " ".join(f"{flag(name)} {as_text(getattr(config, name))}" for name in shown)
+        yield f"Chosen{' by the fast recipe' * (config.recipe == 'fast')} (any flag overrides): {flags}"
+
+
 def training_lines(config: TrainConfig, trainer: Trainer, plan: Plan, schedule: Schedule) -> Iterator[str]:
     device, store, group = trainer.device, trainer.store, trainer.store.group
+    yield from _choices(config)
     name = f"{config.network}-{config.num_layers}" if config.num_layers else config.network
     yield f"Network: {name}, {_count(sum(p.numel() for p in trainer.net.parameters()), 'parameter')}, {config.dtype}"
 

@@ -6,12 +6,16 @@ import math
 import os
 import shutil
 import socket
+import statistics
 
 import psutil
 import torch
 from torch import nn
 
+from paceline.config.fast import Facts
 from paceline.config.train import ProcessOptions, TrainConfig
+from paceline.data.dataset import Dataset, are_small
+from paceline.data.room import GIB
 from paceline.errors import InputError
 from paceline.kv.group import Group
 from paceline.kv.placement import Placement
@@ -19,6 +23,7 @@ from paceline.kv.placement import Placement
 # Compiling takes about a minute. A GPU needs over five for this many steps, or this many input values:
 # a million images of 224 px.
 LONG_STEPS, LONG_VALUES = 30_000, 1.5e11
+DTYPES_BY_AGE = ("float32", "float16", "bfloat16")
 
 
 def visible_gpus() -> int:
@@ -102,16 +107,31 @@ def repays_compiling(config: TrainConfig, device: torch.device, batches_per_epoc
     return is_long and is_able and importlib.util.find_spec("triton") is not None and not config.monitor
 
 
+def fastest_dtype(device: torch.device) -> str:
+    if device.type == "cuda":
+        major = torch.cuda.get_device_capability(device)[0]
+        return "bfloat16" if major >= 8 else "float16" if major == 7 else "float32"
+    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def job_facts(data: Dataset, device: torch.device, group: Group) -> Facts:
+    """Collective."""
+    gib = torch.cuda.get_device_properties(device).total_memory / GIB if device.type == "cuda" else 8.0
+    kinds, memories, dtypes = zip(*group.gather([device.type, gib, fastest_dtype(device)]), strict=True)
+    return Facts(
+        small_images=are_small(data.sizes),
+        file_side=statistics.median_low(map(min, data.sizes)),
+        gpu="cpu" not in kinds,
+        gpu_gib=min(memories),
+        dtype="float32" if "cpu" in kinds and len(set(dtypes)) > 1 else min(dtypes, key=DTYPES_BY_AGE.index),
+        ranks=group.size,
+        workers=group.num_workers,
+    )
+
+
 def faster_flags(config: TrainConfig, device: torch.device) -> list[str]:
-    flags = []
-    if config.dtype == "float32":
-        if device.type == "cuda" and (major := torch.cuda.get_device_capability(device)[0]) >= 7:
-            flags.append("--dtype bfloat16" if major >= 8 else "--dtype float16")
-        elif device.type == "cpu" and torch.cpu._is_avx512_bf16_supported():
-            flags.append("--dtype bfloat16")
-    elif config.dtype == "float16" and device.type == "cpu":
-        flags.append("--dtype float32")
-    return flags
+    is_slow = config.dtype == "float32" or (config.dtype == "float16" and device.type == "cpu")
+    return [f"--dtype {best}"] if is_slow and (best := fastest_dtype(device)) != config.dtype else []
 
 
 def describe(device: torch.device) -> str:

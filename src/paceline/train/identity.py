@@ -52,7 +52,7 @@ def describe_run(config: TrainConfig, facts: dict[str, str]) -> dict[str, Any]:
 def reuse_choices(config: TrainConfig, saved: dict[str, Any]) -> TrainConfig:
     """The settings, with what the saved run chose by itself wherever this one would now choose otherwise."""
     now = settings_text(config)
-    automatic = now.keys() - config.given - set(saved["given"]) - set(FREE)
+    automatic = now.keys() - config.given - set(saved["given"]) - (set(FREE) - {"num_epochs"})
     choices: dict[str, Any] = {
         name: None if text == "None" else parse_value(TrainConfig, name, text, f"the checkpoint's {name}")
         for name, text in saved["settings"].items()

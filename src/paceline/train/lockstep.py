@@ -2,6 +2,8 @@
 
 import itertools
 
+from torch.nn.utils import clip_grad_norm_
+
 from paceline.data.order import cut
 from paceline.report.records import Window
 from paceline.train.loop import Loop
@@ -24,6 +26,9 @@ class Lockstep(Loop):
                 if cursor.batch == end:
                     self.set_rate()
                     reducer.votes = [bool(self.wants_to_stop()) or self.keeping.is_due()]
+                    if config.clip_grad:
+                        self.trainer.reduce_gradients()
+                        clip_grad_norm_(self.trainer.net.parameters(), config.clip_grad)
                     self.trainer.step()
                     cursor.step += 1
                 self.note_batch()

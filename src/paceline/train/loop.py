@@ -11,7 +11,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from paceline.config.train import TrainConfig
 from paceline.data.order import derive_seed
@@ -19,6 +18,7 @@ from paceline.profiling import Profiler
 from paceline.report.ledger import Ledger
 from paceline.report.records import Window, side_by_side
 from paceline.report.reporter import Reporter
+from paceline.train import batchwise
 from paceline.train.damage import DamageList
 from paceline.train.health import Health
 from paceline.train.inputs import Inputs
@@ -55,6 +55,7 @@ class Loop(ABC):
         self.group = self.trainer.store.group
         self.per_epoch = self.schedule.batches_per_epoch
         self.health = Health(self.trainer.guard, self.reporter.say)
+        self.sizes = batchwise.sizes(self.config)
         self.meter = Meter([self.config.top_k], self.trainer.device)
 
     @abstractmethod
@@ -94,7 +95,8 @@ class Loop(ABC):
             if self.prefix and at.batch == self.per_epoch and (path := self.prefix.save(at)):
                 self.reporter.say(f'Saved checkpoint to "{path}"')
             self.cursor.closing = True
-        return "val" not in self.inputs.loaders or self.validate()
+        with self.trainer.averaged():
+            return "val" not in self.inputs.loaders or self.validate()
 
     def validate(self) -> bool:
         self.trainer.model.eval()
@@ -125,17 +127,21 @@ class Loop(ABC):
         self.watchdog.tick()
         if not len(labels):
             return
-        # Dropout then depends on the position alone, and a resumed run needs no generator state.
-        _seed_device(
-            self.trainer.device, derive_seed("dropout", self.config.seed, self.cursor.epoch, span.start)
-        )
+        # Dropout and mixing then depend on the position alone, and a resumed run needs no generator state.
+        config, position = self.config, (self.config.seed, self.cursor.epoch, span.start)
+        _seed_device(self.trainer.device, derive_seed("dropout", *position))
+        stage = (self.run_batch * len(self.sizes) - 1) // (config.num_epochs * self.per_epoch)
+        images = batchwise.shrink(images, self.sizes[max(0, stage)])
+        images, own_share = batchwise.mix(images, config, derive_seed("mixing", *position))
         with self.monitor():
             if len(images) > 1:
                 logits = self.trainer.model(images)
             else:
                 # Batch norm refuses a single value per channel. Two copies of an image have the same statistics.
                 logits = self.trainer.model(images.expand(2, -1, -1, -1), samples=1)[:1]
-            self.trainer.backward(F.cross_entropy(logits.float(), labels))
+            self.trainer.backward(
+                batchwise.mixed_loss(logits.float(), labels, own_share, config.label_smoothing)
+            )
         self.meter.add(logits, labels)
 
     @property
@@ -150,7 +156,7 @@ class Loop(ABC):
                 f"Update[{self.cursor.step + 1}]: Change learning rate to {self.cursor.lr:0.5e}"
             )
         for options in self.trainer.optimizer.param_groups:
-            options["lr"] = self.cursor.lr * share
+            options["lr"] = self.cursor.lr * share * options.get("lr_scale", 1)
 
     def monitor(self) -> contextlib.AbstractContextManager[None]:
         if not self.config.monitor or (self.run_batch - 1) % self.config.monitor:

@@ -53,7 +53,10 @@ def make_plan(config: TrainConfig, group: Group, folder: str, saved: dict[str, A
 
     room = BatchPlan(tuple(group.on_each(own_size)), group.rank)
     own = f"--device-batch-size {config.device_batch_size}" if config.device_batch_size else None
-    flags = sorted(set(group.gather(own or f"--batch-size {config.batch_size}")))
+    is_chosen = config.recipe == "fast" and not config.given & {"batch_size", "device_batch_size"}
+    flags = sorted(
+        set(group.gather("the recipe's batch" if is_chosen else own or f"--batch-size {config.batch_size}"))
+    )
     if not saved:
         return Plan(room, room, flags)
     total, before = sum(saved["device_batch_sizes"]), saved["batch_flags"]

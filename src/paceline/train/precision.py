@@ -1,6 +1,6 @@
 """Skipping steps whose gradients aren't finite, and float16's loss scale. All of it stays on the device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import nn
@@ -10,12 +10,16 @@ MAX_SCALE = 2.0**24
 GROWTH_INTERVAL = 2000
 
 
-def running_statistics(net: nn.Module) -> dict[str, torch.Tensor]:
+def statistics_among(tensors: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
     return {
-        name: buffer
-        for name, buffer in net.named_buffers()
-        if name.rpartition(".")[2].startswith("running_") and buffer.is_floating_point()
+        name: tensor
+        for name, tensor in tensors
+        if name.rpartition(".")[2].startswith("running_") and tensor.is_floating_point()
     }
+
+
+def running_statistics(net: nn.Module) -> dict[str, torch.Tensor]:
+    return statistics_among(net.named_buffers())
 
 
 class OverflowGuard:

@@ -18,6 +18,14 @@ from paceline.train.trainer import Trainer
 SUFFIX = ".safetensors"
 
 
+def mxnet_checkpoint(config: TrainConfig) -> str:
+    """MXNet's file for `--load-epoch`, if the prefix is an MXNet model's. Its graph then is the network."""
+    if config.load_epoch is None or not os.path.exists(f"{config.model_prefix}-symbol.json"):
+        return ""
+    ours = f"{config.model_prefix}-{config.load_epoch:04d}{SUFFIX}"
+    return ours if os.path.exists(ours) else f"{ours.removesuffix(SUFFIX)}.params"
+
+
 class PrefixCheckpoints:
     """Rank 0 alone touches the files, so hosts need no shared disk. Every method is collective."""
 
@@ -42,7 +50,7 @@ class PrefixCheckpoints:
 
     def _check_room(self) -> None:
         config, saved = self._config, self._saved_epochs()
-        if config.load_epoch is not None and config.load_epoch not in saved:
+        if config.load_epoch is not None and config.load_epoch not in saved and not mxnet_checkpoint(config):
             hint = f"The latest is epoch {saved[-1]}." if saved else "Check --model-prefix."
             raise InputError(f"there is no checkpoint {self._path(config.load_epoch)}. {hint}")
         if later := [epoch for epoch in saved if (config.load_epoch or 0) < epoch <= config.num_epochs]:
@@ -72,6 +80,9 @@ class PrefixCheckpoints:
         return path
 
     def load(self, epoch: int) -> Position:
+        if mxnet_checkpoint(self._config).endswith(".params"):
+            # The network was built with its weights, and the file holds nothing else.
+            return Position(epoch, 0, 0, 0)
         state: dict[str, torch.Tensor] = {}
 
         def read() -> dict[str, int]:

@@ -8,11 +8,10 @@ import numpy as np
 import torch
 
 from paceline.config.train import TrainConfig
-from paceline.data.augment import DRAWS, LEFT, Augmentation
+from paceline.data.augment import LEFT, Augmentation
 from paceline.data.cache import Size
 from paceline.data.decode import BasePicture
 from paceline.data.loader import Batch, Loader
-from paceline.data.order import uniforms
 from paceline.data.preprocess import Preprocessing
 from paceline.data.source import Source
 from paceline.train.feed import Feed
@@ -91,7 +90,8 @@ class Resident:
 
     def _cut(self, indexes: np.ndarray, epoch: int) -> Batch:
         seed, (image, side, row, column, _) = self._config.seed, self._strides
-        top, left, mirrored = self._augmentation.shifts(*self._size, uniforms(seed, epoch, indexes, LEFT + 1))
+        first_draws = self._augmentation.draws(seed, epoch, indexes, LEFT + 1)
+        top, left, mirrored = self._augmentation.shifts(*self._size, first_draws)
         left = np.where(mirrored, self._stock.shape[3] - self._shape[1] - left, left)
         starts = self._places[indexes] * image + mirrored * side + top * row + left * column
         images = self._windows[self._feed.send(starts)].view(len(indexes), *self._shape)
@@ -99,7 +99,7 @@ class Resident:
             [at for at, index in enumerate(indexes.tolist()) if index in self._odd] if self._odd else ()
         ):
             pixels = np.empty(self._shape, np.uint8)
-            draws = uniforms(seed, epoch, indexes[at : at + 1], DRAWS)[0].tolist()
+            draws = self._augmentation.draws(seed, epoch, indexes[at : at + 1])[0].tolist()
             self._augmentation.render(self.source.picture(int(indexes[at])), pixels, draws)
             images[at] = self._feed.send(pixels)
         return Batch(images, self.source.labels[indexes].astype(np.int64), indexes)

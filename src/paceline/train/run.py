@@ -144,7 +144,8 @@ class Run:
                 config, trainer, *parts, keeping, self.stopping, watchdog, setup.prefix, setup.profiler
             ).run()
             if not reason and setup.folder.is_keeper:
-                save_model(setup.folder.path / MODEL_NAME, trainer.net, setup.card)
+                with trainer.averaged():
+                    save_model(setup.folder.path / MODEL_NAME, trainer.net, setup.card)
                 reporter.say(f'Saved model to "{setup.folder.path / MODEL_NAME}"')
         return reason
 

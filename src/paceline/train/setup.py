@@ -1,5 +1,6 @@
 """The parts of a run, built and checked: data, network, store, plan, and the checkpoint to go on from."""
 
+import functools
 import os
 import secrets
 from collections.abc import Callable
@@ -7,14 +8,13 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
+from paceline.config import fast
 from paceline.config.train import TrainConfig
-from paceline.data.dataset import open_dataset
+from paceline.data.dataset import fit_input, open_images
 from paceline.kv.engines import AsyncEngine
 from paceline.kv.placement import Placement
 from paceline.kv.rendezvous import join
 from paceline.memory import keep_freed_memory
-from paceline.models import build_network, resolve_depth
-from paceline.models.saved import ModelCard
 from paceline.profiling import Profiler
 from paceline.report.ledger import Ledger
 from paceline.train import hardware, identity
@@ -24,6 +24,7 @@ from paceline.train.feed import Feed
 from paceline.train.folder import RunFolder
 from paceline.train.inputs import Inputs
 from paceline.train.keeping import Cursor
+from paceline.train.network import Origin
 from paceline.train.optimizers import build_optimizer
 from paceline.train.plan import make_plan
 from paceline.train.prefix import PrefixCheckpoints
@@ -37,24 +38,37 @@ class Setup:
         self.place = place
         keep_freed_memory()
         self.device = hardware.choose_device(config, place)
-        self.data, config = open_dataset(config)
-        self.net, self.layout = None, torch.channels_last
-        if not config.test_io:
-            config = config.fill(
-                num_layers=resolve_depth(config.network, config.num_layers, config.image_shape)
-            )
-            self.net = _build_network(config).to(self.device)
-            self.layout = hardware.fastest_layout(self.net, config.image_shape)
-        self.config = config.fill(mom=0.0 if config.optimizer == "rmsprop" else config.mom)
+        self.data, self.config = open_images(config)
+        self.net: nn.Module | None = None
+        self.layout = torch.channels_last
+        if config.recipe != "fast":
+            self._settle(self.config)
         self.checkpoint: Checkpoint | None = None
         self.trainer: Trainer | None = None
         # Lines from before there is a log to put them in.
         self.notes: list[str] = []
 
+    def _settle(self, config: TrainConfig, facts: fast.Facts | None = None) -> None:
+        """Fill in the settings and build the network. With `facts`, the fast recipe makes its choices."""
+        if facts:
+            config = fast.choose_model(config, facts)
+        self.origin = Origin(config)
+        self.data, config = fit_input(self.data, self.origin.with_defaults(config))
+        if facts:
+            self.data, config = fit_input(self.data, fast.choose_training(config, facts))
+        if not config.test_io:
+            self.net, self.card = self.origin.build(config, self.data)
+            self.layout = hardware.fastest_layout(self.net.to(self.device), config.image_shape)
+            config = config.fill(network=self.card.network, num_layers=self.card.num_layers)
+        self.config = config.fill(mom={"rmsprop": 0.0, "muon": 0.8}.get(config.optimizer, config.mom))
+
     def join(self) -> None:
         """Meet the other processes, and make sure that they have the same data and settings."""
         self.group = join()
         self.config = self.config.fill(kv_store="dist_sync" if self.group.num_workers > 1 else "device")
+        if self.config.recipe == "fast":
+            facts = hardware.job_facts(self.data, self.device, self.group)
+            self.group.on_each(lambda: self._settle(self.config, facts))
         self.facts = identity.data_facts(self.data)
         identity.require_same_job(self.config, self.facts, self.group)
         self.folder = RunFolder(self.config.out, self.group, identity.chosen_settings(self.config))
@@ -82,7 +96,7 @@ class Setup:
         saved = self.checkpoint.progress
         identity.require_same_data(str(self.folder.path), self.facts, saved)
         if (config := identity.reuse_choices(self.config, saved)) is not self.config:
-            self.data, self.config = open_dataset(config)
+            self._settle(config)
 
     def _plan(self) -> None:
         config, saved = self.config, self.checkpoint.progress if self.checkpoint else None
@@ -119,9 +133,6 @@ class Setup:
         threads = -(-config.data_nthreads // len(group.ranks_of(group.me.worker))) or cores
         feed = Feed(self.data.preprocessing, self.device, self.layout)
         self.inputs = Inputs(config, self.data, self.plan.room, feed, threads)
-        self.card = ModelCard(
-            config.network, config.num_layers, self.data.class_names, self.data.preprocessing
-        )
         self.ledger, self.cursor = Ledger(group.num_workers), Cursor()
         self.prefix: PrefixCheckpoints | None = None
         self.profiler: Profiler | None = None
@@ -129,7 +140,10 @@ class Setup:
             group.on_each(self._prepare_profiler)
         if self.net is None:
             return
-        optimizer = build_optimizer(self.net, config, self.plan.shares.global_batch_size)
+        has_state = bool(self.checkpoint and self.checkpoint.common)
+        if not has_state:
+            group.on_first(functools.partial(self.origin.load_weights, self.net, self.card))
+        optimizer = build_optimizer(self.net, config, self.plan.shares.global_batch_size, self.origin.fresh)
         self.trainer = Trainer(
             self.net,
             optimizer,
@@ -137,12 +151,12 @@ class Setup:
             dtype=getattr(torch, config.dtype),
             compile=config.compile and hardware.can_compile(self.device),
             one_pass=self.schedule.batches_per_update == 1 and self.plan.shares == self.plan.room,
+            average=config.weight_average,
             say=say,
         )
         if isinstance(self.trainer.engine, AsyncEngine) and config.max_staleness is not None:
             self.trainer.engine.max_staleness = config.max_staleness
         if self.identity["model_prefix"]:
-            has_state = bool(self.checkpoint and self.checkpoint.common)
             owned = saved.get("model_prefix") == self.identity["model_prefix"]
             self.prefix = PrefixCheckpoints(config, self.trainer, self.card, owned)
             if config.load_epoch is not None and not has_state:
@@ -152,14 +166,3 @@ class Setup:
     def _prepare_profiler(self) -> None:
         if self.config.profile_worker_suffix:
             self.profiler = Profiler(self.config.profile_worker_suffix, self.group.rank, self.group.size)
-
-
-def _build_network(config: TrainConfig) -> nn.Module:
-    torch.manual_seed(config.seed)
-    return build_network(
-        config.network,
-        num_layers=config.num_layers,
-        num_classes=config.num_classes,
-        image_shape=config.image_shape,
-        initializer=config.initializer,
-    )

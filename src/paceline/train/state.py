@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch
 
 from paceline.kv.engines import AsyncEngine, SyncEngine
+from paceline.train.average import LATEST
 from paceline.train.trainer import Trainer
 
 # No parameter's name has a slash, so these can't collide with the network's.
@@ -20,7 +21,7 @@ def trainer_state(trainer: Trainer) -> dict[str, torch.Tensor]:
     if isinstance(trainer.engine, AsyncEngine):
         trainer.engine.pull()
         trainer.engine.fetch_optimizer_state()
-    state = dict(trainer.net.state_dict())
+    state = dict(trainer.net.state_dict()) | (trainer.average.state() if trainer.average else {})
     for number, entries in trainer.optimizer.state_dict()["state"].items():
         state |= {f"{OPTIMIZER}{number}/{key}": value for key, value in entries.items() if value is not None}
     # timm's LAMB counts its steps per group.
@@ -32,17 +33,22 @@ def trainer_state(trainer: Trainer) -> dict[str, torch.Tensor]:
     return state | {GUARD + name: tensor for name, tensor in trainer.guard.state().items()}
 
 
+def _own_buffers(trainer: Trainer) -> dict[str, torch.Tensor]:
+    buffers = dict(trainer.net.named_buffers()) | trainer.statistics()
+    return {f"buffer/{name}": buffer for name, buffer in buffers.items()}
+
+
 def own_state(trainer: Trainer) -> dict[str, torch.Tensor]:
     """The live tensors in which this rank differs from the others."""
-    state = {f"buffer/{name}": buffer for name, buffer in trainer.net.named_buffers()}
+    state = _own_buffers(trainer)
     if isinstance(trainer.engine, SyncEngine) and not trainer.is_tuning:
         state |= {EXCHANGE + name: tensor for name, tensor in trainer.engine.state().items()}
     return state | {"samples": torch.tensor(trainer.samples_since_average)}
 
 
 def load_own_state(trainer: Trainer, state: Mapping[str, torch.Tensor], with_residuals: bool) -> None:
-    for name, buffer in trainer.net.named_buffers():
-        buffer.copy_(state[f"buffer/{name}"])
+    for name, buffer in _own_buffers(trainer).items():
+        buffer.copy_(state[name])
     trainer.samples_since_average = int(state["samples"])
     if isinstance(trainer.engine, SyncEngine) and with_residuals:
         trainer.engine.load_state(
@@ -53,6 +59,9 @@ def load_own_state(trainer: Trainer, state: Mapping[str, torch.Tensor], with_res
 def load_trainer_state(trainer: Trainer, state: Mapping[str, torch.Tensor]) -> None:
     """Collective."""
     trainer.net.load_state_dict({name: tensor for name, tensor in state.items() if "/" not in name})
+    for name, live in trainer.average.state().items() if trainer.average else ():
+        # A file that was trained without an average starts one.
+        live.copy_(state.get(name, state.get(name.removeprefix(LATEST), live)))
     parameters, saved = _parameters(trainer), trainer.optimizer.state_dict()
     saved["state"] = {number: dict(entries) for number, entries in saved["state"].items()}
     for name, tensor in state.items():

@@ -1,5 +1,6 @@
 """One optimizer step over all the processes of a job."""
 
+import contextlib
 from collections.abc import Callable
 
 import torch
@@ -15,8 +16,9 @@ from paceline.kv.reducer import Reducer
 from paceline.kv.store import KVStore
 from paceline.kv.tuner import Tuner
 from paceline.memory import keep_freed_memory
+from paceline.train.average import Average
 from paceline.train.model import Model
-from paceline.train.precision import OverflowGuard, running_statistics
+from paceline.train.precision import OverflowGuard, running_statistics, statistics_among
 
 
 class Trainer:
@@ -25,7 +27,8 @@ class Trainer:
     Every process creates it, and rank 0's initial weights win. Unless the store is `dist_async`, each calls
     `step` as often as the others. Between steps a process may run any number of backward passes, or none,
     each on the mean loss of a batch that went through `trainer.model`. `one_pass` promises just one forward
-    and backward pass per step, which lets a compiled network use CUDA graphs.
+    and backward pass per step, which lets a compiled network use CUDA graphs. `average` is the decay of a
+    moving average of the weights, which `averaged` gives.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Trainer:
         dtype: torch.dtype = torch.float32,
         compile: bool = False,
         one_pass: bool = False,
+        average: float = 0.0,
         say: Callable[[str], None] | None = None,
     ) -> None:
         keep_freed_memory()
@@ -53,8 +57,13 @@ class Trainer:
         self.device = parameters[0].device
         if store.type == "nccl" and self.device.type != "cuda":
             raise InputError("the store 'nccl' sums on GPUs, and this run is on the CPU. Use 'device'.")
+        if average and store.asynchronous:
+            raise InputError(
+                "with dist_async, no process sees every update, so none can average the weights."
+            )
         self._make_equal(parameters)
 
+        self.average = Average(net, average) if average else None
         self.guard = OverflowGuard(net, self.device, scaled=dtype == torch.float16)
         exchanges = bool(store.num_workers > 1 or store.servers)
         compiled = None
@@ -164,6 +173,8 @@ class Trainer:
                 self.optimizer.step()
             elif not skip:
                 self.optimizer.step()
+            if self.average:
+                self.average.update()
             # Schedulers warn if the optimizer seems not to have run.
             self.optimizer._opt_called = True  # type: ignore[attr-defined]
         self.optimizer.zero_grad()
@@ -171,10 +182,20 @@ class Trainer:
         if self.tuner and self.is_tuning:
             self.tuner.note_step()
 
+    def averaged(self) -> contextlib.AbstractContextManager[None]:
+        """A context in which the network holds its averaged weights, if there are any."""
+        return self.average.applied() if self.average else contextlib.nullcontext()
+
+    def statistics(self) -> dict[str, torch.Tensor]:
+        """The live batch-norm statistics, under their names in a checkpoint."""
+        return (
+            statistics_among(self.average.state().items()) if self.average else running_statistics(self.net)
+        )
+
     @torch.no_grad()
     def synchronize(self) -> None:
         """Give all processes the same weights and batch-norm statistics, to validate or save. Collective."""
-        group, statistics = self.store.group, running_statistics(self.net)
+        group, statistics = self.store.group, self.statistics()
         for name, mean in self.mean_statistics().items():
             statistics[name].copy_(mean)
         self.samples_since_average = 0
@@ -183,7 +204,11 @@ class Trainer:
             group.barrier()
         elif group.size > 1:
             # Hosts with different processors can round an update differently.
-            parameters = list(self.net.parameters())
+            parameters: list[torch.Tensor] = list(self.net.parameters())
+            if self.average:
+                parameters = [
+                    tensor for tensor in self.average.state().values() if tensor.is_floating_point()
+                ]
             bits = [p.flatten()[::97].float().contiguous().view(torch.int32).sum() for p in parameters]
             if len(set(group.gather(int(sum(bits))))) > 1:
                 for parameter in parameters:
@@ -191,7 +216,7 @@ class Trainer:
 
     def mean_statistics(self) -> dict[str, torch.Tensor]:
         """The job's batch-norm statistics, each process's weighted by its recent samples. Collective."""
-        statistics = running_statistics(self.net)
+        statistics = self.statistics()
         values = torch.cat([*(statistic.flatten().cpu() for statistic in statistics.values()), torch.ones(1)])
         sums = self.store.group.sum_(values.double() * self.samples_since_average)
         if not sums[-1] or not statistics:
