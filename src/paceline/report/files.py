@@ -1,5 +1,6 @@
-"""metrics.jsonl, TensorBoard's events and summary.json."""
+"""metrics.jsonl, TensorBoard's events, summary.json and report.html."""
 
+import contextlib
 import json
 import math
 import shutil
@@ -12,9 +13,9 @@ from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.proto.summary_pb2 import Summary
 
 from paceline.files import atomic
-from paceline.report import confusions
+from paceline.report import confusions, page
+from paceline.report.runfolder import FORMAT_VERSION, read_folder
 
-FORMAT_VERSION = 1
 SCALARS = ("loss", "top", "lr", "samples_per_second")
 
 
@@ -34,6 +35,8 @@ class RunFiles:
         self._folder = folder.absolute()
         self.history = bytearray(history)
         (self._folder / "summary.json").unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            (self._folder / page.FILE_NAME).unlink()
         with atomic(self._folder / "metrics.jsonl") as partial:
             partial.write_bytes(history)
         events = self._folder / "tensorboard"
@@ -74,3 +77,7 @@ class RunFiles:
                 json.dumps(_strict({"format_version": FORMAT_VERSION} | summary), indent=2) + "\n"
             )
         self._events.close()
+
+    def write_page(self) -> None:
+        """After `close`, since the page is made from the other files."""
+        page.write_page(self._folder / page.FILE_NAME, [read_folder(self._folder)])

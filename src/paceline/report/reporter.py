@@ -10,15 +10,11 @@ from paceline.config.train import TrainConfig
 from paceline.report.bottleneck import diagnose
 from paceline.report.confusions import Confusions
 from paceline.report.console import Console
+from paceline.report.figures import duration
 from paceline.report.files import RunFiles
 from paceline.report.records import Position, Score, Window, side_by_side
 
 LOSS_NAMES = {"ce": "cross-entropy", "nll": "nll-loss"}
-
-
-def duration(seconds: float) -> str:
-    minutes, rest = divmod(round(seconds), 60)
-    return f"{seconds:.1f} s" if not minutes else f"{minutes // 60}:{minutes % 60:02d}:{rest:02d}"
 
 
 class Reporter:
@@ -158,6 +154,12 @@ class Reporter:
         try:
             if self._files:
                 self._files.close(summary | {"workers": len(self._hosts), "seconds": seconds})
+                try:
+                    self._files.write_page()
+                except (
+                    Exception
+                ) as error:  # Whatever keeps the page from being written, the run itself is sound.
+                    self.say(f"No report was written ({error}). To try again: paceline report {self._folder}")
             self.say(f"Total time: {duration(seconds)}")
         finally:
             if self._console:
