@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from paceline.config.data import AugmentOptions, DataOptions
-from paceline.config.options import NAME, PATH, Settings, option, options_of, parse_value
+from paceline.config.options import NAME, PATH, Settings, integer, option, options_of, parse_value
+from paceline.config.train import MAX_BATCH, NetworkOptions
 from paceline.errors import InputError, suggest
 
 _TRAIN = options_of(DataOptions) | options_of(AugmentOptions)
@@ -41,6 +42,22 @@ class ModelOptions(Overrides):
     def overrides(self) -> dict[str, Any]:
         """For `open_model(config.model, **config.overrides)`."""
         return {name: value for name in options_of(Overrides) if (value := getattr(self, name))}
+
+
+@dataclass(frozen=True)
+class RunOptions(Settings):
+    """Speed."""
+
+    batch_size: int = option(
+        0, integer(1, MAX_BATCH), "Images at once on each device.", auto="by the device and the input's size"
+    )
+    data_nthreads: int = option(0, integer(1, 1024), "Decoding threads for each device.", auto="one per core")
+    dtype: str = option(
+        "float32",
+        options_of(NetworkOptions)["dtype"].kind,
+        "The arithmetic of convolutions and matrix products.",
+        auto="float32; for eval of a run folder, the run's",
+    )
 
 
 def read_overrides(values: Mapping[str, Any]) -> Overrides:

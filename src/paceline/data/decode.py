@@ -162,7 +162,7 @@ class Picture(BasePicture):
         # Decoding changes Pillow's image, so each one serves once.
         image, self._image = self._image or self._open_with_pillow(), None
         try:
-            return np.atleast_3d(_pixels_of(image, shrink, grey))
+            return np.atleast_3d(pixels_of(image, shrink, grey))
         except Exception as error:
             raise DamagedImage(str(error)) from None
 
@@ -181,7 +181,7 @@ def heic_formats() -> tuple[str, ...]:
     return ("HEIF",)
 
 
-def _pixels_of(image: Image.Image, shrink: int, grey: bool) -> np.ndarray:
+def pixels_of(image: Image.Image, shrink: int, grey: bool) -> np.ndarray:
     if shrink > 1:
         image.draft(None, (image.width // shrink, image.height // shrink))
     image.load()

@@ -63,7 +63,7 @@ def weights_file(name: str) -> Path:
     full_name = tagged(name)
     import timm
 
-    repository = timm.models.get_pretrained_cfg_value(full_name, "hf_hub_id")
+    repository = str(timm.models.get_pretrained_cfg_value(full_name, "hf_hub_id"))
     return _cached(repository) or _download(repository)
 
 

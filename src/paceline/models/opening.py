@@ -111,7 +111,7 @@ def _model_file(name: str) -> Path:
 def _read_mxnet(path: Path, options: Overrides) -> tuple[nn.Module, ModelCard]:
     from paceline.models.mxnet import read_mxnet_model
 
-    return read_mxnet_model(path)
+    return read_mxnet_model(path, options.image_shape)
 
 
 def _overridden(name: str, card: ModelCard, options: Overrides) -> ModelCard:

@@ -89,7 +89,7 @@ def card_of(path: Path, metadata: Mapping[str, str]) -> ModelCard:
     return card
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
+def checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
     """CRC-32 of the other metadata, then of each tensor's name, type, shape and bytes, in order of name."""
     total = zlib.crc32(
         json.dumps({k: v for k, v in metadata.items() if k != "crc32"}, sort_keys=True).encode()
@@ -113,7 +113,7 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[s
             # The library makes its file private. Made first, ours has the mode that the umask gives.
             partial.touch()
             mode = partial.stat().st_mode
-            safetensors.torch.save_file(tensors, partial, metadata | {"crc32": _checksum(tensors, metadata)})
+            safetensors.torch.save_file(tensors, partial, metadata | {"crc32": checksum(tensors, metadata)})
             partial.chmod(mode)
     except (OSError, safetensors.SafetensorError) as error:
         raise PacelineError(f"can't write {path}: {error}") from None
@@ -142,7 +142,7 @@ def read_metadata(path: Path) -> dict[str, str]:
 def read_tensors(path: Path) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
     with _opened(path) as file:
         tensors, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-    if metadata.get("crc32") != _checksum(tensors, metadata):
+    if metadata.get("crc32") != checksum(tensors, metadata):
         raise Damaged(path, "its checksum is wrong")
     return tensors, metadata
 
