@@ -10,9 +10,9 @@ from paceline.data.classlist import read_class_list
 from paceline.errors import InputError
 from paceline.files import read_text
 from paceline.models.mxnet.habits import likely_preprocessing, likely_shapes
-from paceline.models.mxnet.network import GraphNetwork, Misfit, blaming
+from paceline.models.mxnet.network import GraphNetwork
 from paceline.models.mxnet.params import read_params
-from paceline.models.mxnet.symbol import MAX_GRAPH_BYTES, Graph, parse_graph, quoted
+from paceline.models.mxnet.symbol import MAX_GRAPH_BYTES, Graph, Misfit, blaming, parse_graph, quoted
 from paceline.models.saved import Damaged, ModelCard
 from paceline.models.spec import ImageShape
 

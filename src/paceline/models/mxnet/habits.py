@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
-from paceline.config.data import DataOptions
+from paceline.config.data import MAX_SIDE, DataOptions
 from paceline.data.preprocess import Preprocessing
 from paceline.models.mxnet.network import array_names, find_image
 from paceline.models.mxnet.operators import OPERATORS
@@ -59,7 +59,7 @@ def likely_shapes(graph: Graph, arrays: Mapping[str, Tensor]) -> list[ImageShape
             side = 299  # The stem of Inception from version 3 on.
     shapes = [(channels, size, size) for size in dict.fromkeys([side, *SIDES])]
     stated = image.integers("__shape__", 0, low=-1)[1:]
-    if len(stated) == 3 and stated[0] == channels and min(stated) > 0:
+    if len(stated) == 3 and stated[0] == channels and 0 < min(stated) <= max(stated) <= MAX_SIDE:
         shapes.insert(0, (channels, stated[1], stated[2]))
     return shapes
 

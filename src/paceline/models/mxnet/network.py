@@ -1,19 +1,27 @@
 """From a graph to a module."""
 
-import contextlib
 import dataclasses
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from paceline.errors import InputError
 from paceline.models.initializers import SkipRandomInit, he_normal, initialize
 from paceline.models.mxnet.operators import OPERATORS
-from paceline.models.mxnet.symbol import VARIABLE, Graph, GraphError, Node, parse_graph, quoted
+from paceline.models.mxnet.symbol import (
+    VARIABLE,
+    BrokenGraph,
+    Graph,
+    GraphError,
+    Misfit,
+    Node,
+    blaming,
+    parse_graph,
+    quoted,
+)
 from paceline.models.probe import describe
 from paceline.models.spec import ImageShape
 
@@ -21,21 +29,6 @@ MAX_WEIGHTS = 2**31
 MAX_VALUES_PER_IMAGE = 2**28
 # Their backward pass doesn't read their output, so a ReLU may overwrite it.
 OVERWRITABLE = (nn.Conv2d, nn.Linear, nn.BatchNorm2d)
-
-
-class Misfit(GraphError):
-    """The layers' shapes don't agree. With another size of image they might."""
-
-
-@contextlib.contextmanager
-def blaming(source: object) -> Iterator[None]:
-    """Turn a GraphError into a whole message about the graph in `source`."""
-    try:
-        yield
-    except Misfit as error:
-        raise InputError(f"{source} {error}. Give the --image-shape that it was trained with.") from None
-    except GraphError as error:
-        raise InputError(f"{source} {error}. Use another copy, or save the model again from MXNet.") from None
 
 
 def activations_of(node: Node) -> tuple[int, ...]:
@@ -60,13 +53,12 @@ def find_image(graph: Graph) -> int:
     layers = [node for node in graph.values() if node.op != VARIABLE]
     if unknown := [node for node in layers if node.op not in OPERATORS]:
         names = ", ".join(map(quoted, sorted({node.op for node in unknown})[:10]))
-        raise InputError(
-            f"the MXNet model uses operators that Paceline doesn't have: {names}, first in the layer "
-            f"{quoted(unknown[0].name)}. Convert it with MXNet's own ONNX exporter instead."
+        raise GraphError(
+            f"uses operators that Paceline doesn't have: {names}, first in the layer {quoted(unknown[0].name)}"
         )
     for node in layers:
         if len(node.inputs) < (OPERATORS[node.op].arity or 1):
-            raise GraphError(f"is damaged: {node} lacks an input")
+            raise BrokenGraph(f"is damaged: {node} lacks an input")
     inputs = sorted({p for node in layers for p in activations_of(node) if graph[p].op == VARIABLE})
     if len(inputs) != 1:
         names = ", ".join(quoted(graph[place].name) for place in inputs[:5]) or "none"
@@ -141,7 +133,7 @@ class GraphNetwork(nn.Module):
         while not key.isidentifier() or hasattr(self.layers, key):
             key = f"n{place}_{key}"
         self.layers[key], self._keys[place] = layer, key
-        for attribute in layer.state_dict().keys() & arrays.keys():
+        for attribute in filter(arrays.__contains__, layer.state_dict()):
             first = self._slots.setdefault(arrays[attribute], (key, attribute))
             # Layers that name the same array share it.
             shared, own = self._tensor(*first), getattr(layer, attribute)

@@ -1,9 +1,10 @@
 """MXNet's `-symbol.json`: the graph of operators, whose attributes are all text."""
 
+import contextlib
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -21,6 +22,27 @@ ATTRIBUTE_KEYS = ("param", "attr", "attrs")
 
 class GraphError(InputError):
     """The message goes on from the name of the graph's file."""
+
+    remedy = "Use MXNet itself for this model, or its ONNX exporter."
+
+
+class BrokenGraph(GraphError):
+    remedy = "Use another copy."
+
+
+class Misfit(GraphError):
+    """The layers' shapes don't agree. With another size of image they might."""
+
+    remedy = "Give the --image-shape that it was trained with."
+
+
+@contextlib.contextmanager
+def blaming(source: object) -> Iterator[None]:
+    """Turn a GraphError into a whole message about the graph in `source`."""
+    try:
+        yield
+    except GraphError as error:
+        raise InputError(f"{source} {error}. {error.remedy}") from None
 
 
 def quoted(text: str) -> str:
@@ -83,7 +105,7 @@ Graph = dict[int, Node]
 
 def _expect(condition: object, otherwise: str) -> None:
     if not condition:
-        raise GraphError(f"is damaged: {otherwise}")
+        raise BrokenGraph(f"is damaged: {otherwise}")
 
 
 def _references(entries: Any, limit: int, owner: str) -> tuple[int, ...]:
@@ -106,10 +128,9 @@ def _node(place: int, entry: Any) -> Node:
         _expect(is_text, f"the attributes of {owner} are not text")
         attributes |= part
     inputs = _references(entry.get("inputs"), place, owner)
-    _expect(bool(inputs) or entry["op"] == VARIABLE or entry["op"].startswith("_"), f"{owner} has no input")
     op = entry["op"]
     # No operator that we run has a second output. Under this name it is reported as unknown, if it is needed.
-    if any(output for _, output, *_ in entry["inputs"]):
+    if op != VARIABLE and any(output for _, output, *_ in entry["inputs"]):
         op = f"{op} on a layer's second output"
     return Node(op, entry["name"], attributes, () if op == VARIABLE else inputs)
 
