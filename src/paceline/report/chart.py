@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib import resources
+from pathlib import Path
 
 from paceline.report.markup import Markup, join, shorten, tag
 
@@ -33,7 +33,7 @@ class Series:
 
 
 def stylesheet(name: str) -> Markup:
-    return Markup(resources.files("paceline.report").joinpath(name).read_text(encoding="utf-8"))
+    return Markup(Path(__file__).with_name(name).read_text(encoding="utf-8"))
 
 
 def _is_drawn(point: Point) -> bool:

@@ -82,5 +82,5 @@ def _map(classes: int, per_cell: int, pairs: Pairs) -> Markup:
         for (is_right, shade), steps in strokes.items()
     )
     side = math.ceil(classes / per_cell)
-    label = "Right answers in blue, mistakes in orange"
-    return tag("svg", tag("title", label), paths, viewBox=f"0 -0.5 {side} {side}", class_="map", role="img")
+    title = tag("title", "Right answers in blue, mistakes in orange")
+    return tag("svg", title, paths, viewBox=f"0 -0.5 {side} {side}", class_="map", role="img")

@@ -17,7 +17,9 @@ from paceline.report.figures import ratio
 from paceline.report.history import History, Host, Reading, Restart, sampling_stride
 from paceline.report.private import shareable
 
-MAX_LINE = 2**16
+MAX_LINE = 2**14
+# A file with no line of MXNet's in so many characters is something else, and isn't read to its end.
+MAX_PREAMBLE = 2**24
 _NUMBER = r"[-+]?(?:\d{1,40}(?:\.\d*)?(?:e[-+]?\d+)?|nan|inf)(?![\d,.])"
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 # Workers that share a pipe may write into one line, so a line can hold several of these.
@@ -32,7 +34,7 @@ _EVENT = re.compile(
 )
 _SETTING = re.compile(r"""\b(\w+)=(?:u?'([^']*)'|"([^"]*)"|(\[[^\]]*\]|\([^)]*\)|[^,]*))""")
 # The labels of older MXNet releases, Paceline's launcher, mpirun --tag-output and srun --label.
-_LABEL = re.compile(r"(Node\[\d+\])|^\[([\w.-]*[A-Za-z][\w.-]*:\d+)\] |^\[\d+,(\d+)\]<std|^ *(\d+): ")
+_LABEL = re.compile(r"(Node\[\d+\])|^\[(?!\d+:)([\w.-]+:\d+)\] |^\[\d+,(\d+)\]<std|^ *(\d+): ")
 # A last line that was cut short has fewer decimals than MXNet prints.
 _TORN_END = re.compile(
     r"(?<=cost=)\d+\.?\d{0,2}$|(?<!cost=)(?<==)\d+\.?\d{0,5}$|(?<=rate to )[\d.]+(e-?\d?)?$"
@@ -84,10 +86,14 @@ def _mean_speed(speeds: Iterable[float]) -> float:
 def _events(path: Path) -> Iterator[re.Match[str]]:
     # Progress bars and C++ libraries leave stray bytes in a log, which must not spoil its other lines.
     with open(path, encoding="utf-8-sig", errors="replace") as file:
-        while line := file.readline(MAX_LINE):
+        patience: float = MAX_PREAMBLE
+        while patience > 0 and (line := file.readline(MAX_LINE)):
+            patience -= len(line)
             if "\x1b" in line:
                 line = _COLOUR.sub("", line)
-            yield from _EVENT.finditer(line if line.endswith("\n") else _TORN_END.sub("", line))
+            for event in _EVENT.finditer(line if line.endswith("\n") else _TORN_END.sub("", line)):
+                patience = math.inf
+                yield event
 
 
 class _Log:

@@ -157,7 +157,7 @@ def _comparison(runs: Sequence[History]) -> Iterator[Markup]:
     )
 
 
-def _split(host: Host) -> list[Content]:
+def _split(host: Host) -> list[str]:
     if not sum(host.split) > 0:
         return [UNKNOWN] * len(SPLIT_COLOURS) + [""]
     shares = [ratio(seconds, sum(host.split)) for seconds in host.split]
