@@ -169,3 +169,22 @@ def test_normalised_batch_equals_mxnets():
     )
     assert np.allclose(images, expected["data"][1:], atol=1e-5)
     assert labels.tolist() == expected["label"][1:].tolist()
+
+
+def test_alternating_mirrors_come_in_turn(ruler):
+    flags = ["--image-shape", "3,200,200", "--random-resized-crop", 0, "--alternate-mirror"]
+    mirrored = [bool(view[0, 0, 1]) for view in views(ruler, *flags, epochs=6)]
+    assert mirrored in ([True, False] * 3, [False, True] * 3)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_each_of_randaugments_operations_acts(tmp_path, channels):
+    pixels = np.random.default_rng(0).integers(60, 200, (16, 16, 3), np.uint8)
+    flags = [folder_of(tmp_path, pixels), "--image-shape", f"{channels},16,16", *NO_AUGMENTATION]
+    plain = views(*flags, epochs=1)[0]
+    flags += ["--randaugment-ops", 1, "--randaugment"]
+    strong, weak = views(*flags, 9, epochs=250), views(*flags, 2, epochs=250)
+    # Five operations have no direction and nine have two. Saturation does nothing to grey.
+    assert len(np.unique(strong, axis=0)) == 5 + 2 * (9 if channels == 3 else 8)
+    assert np.abs(weak - plain).mean() < 0.8 * np.abs(strong - plain).mean()
+    assert np.array_equal(strong, views(*flags, 9, epochs=250, threads=3))

@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,7 @@ def flags(rec):
         "0 --dtype bfloat16",
         "0 --dtype float16 --compile",
         "0,0 --cache off",
+        "0,0 --compile",
         "0,1",
         "0,1 --kv-store local",
     ],
@@ -43,10 +45,27 @@ def test_agrees_with_the_cpu(flags, train_here, tmp_path, more):
 
 def test_overflow_in_the_first_step_and_resuming(flags, tmp_path):
     flags += ["--network", f"{NETS}:faulty", "--dtype", "float16", "--gpus", "0,0", "--out", tmp_path]
+    flags += [
+        "--optimizer",
+        "muon",
+        "--weight-average",
+        0.9,
+        "--clip-grad",
+        1,
+        "--cutmix",
+        1,
+        "--start-size",
+        8,
+    ]
     assert "Overflow" in train(*flags, "--max-steps", 7, env=VISIBLE | {"FAULT": "inf 1 1 1"}).ok().out
     assert "Resuming at step 7" in train(*flags, env=VISIBLE | {"FAULT": "none 0 0 0"}).ok().out
     assert summary(tmp_path)["skipped_steps"] >= 1
     assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+def test_the_fast_recipe_learns(rec, tmp_path):
+    train("--data-train", rec, "--recipe", "fast", "--epochs", 10, "--out", tmp_path, env=VISIBLE).ok()
+    assert summary(tmp_path)["val_top1"] == 1
 
 
 def test_codecs_and_servers():
@@ -64,7 +83,7 @@ def test_a_step_never_waits_for_the_gpu(optimizer, dtype):
     trainer = paceline.Trainer(net, optimizer(net.parameters(), 0.01, fused=True), dtype=dtype)
     feed = Feed(Preprocessing((3, 8, 8), 8, (0, 0, 0), (1, 1, 1)), device, torch.channels_last)
     meter = Meter([], device)
-    batches = [Batch(feed.allocate((4, 8, 8, 3)).random_(), torch.arange(4).numpy() % 3) for _ in range(5)]
+    batches = [Batch(feed.allocate((4, 8, 8, 3)).random_(), np.arange(4) % 3, np.arange(4)) for _ in range(5)]
     try:
         for images, labels in feed(batches):
             logits = trainer.model(images)

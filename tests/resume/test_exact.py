@@ -19,6 +19,10 @@ FLAGS = [
     "--lr-schedule",
     "cosine",
 ]
+INGREDIENTS = (
+    "--label-smoothing 0.1 --mixup 0.4 --cutmix 1 --randaugment 5 --weight-average 0.9 --clip-grad 1 "
+    "--start-size 8 --mirror-eval --alternate-mirror"
+)
 NO_FAULT = {"FAULT": "none 0 0 0"}
 
 
@@ -42,7 +46,11 @@ def assert_same(folder, reference):
 
 @pytest.mark.parametrize(
     "more",
-    ["--gc-type 2bit --dtype float16 --optimizer adam --lr 0.01", "--gc-type powersgd --macrobatch-size 14"],
+    [
+        f"--gc-type 2bit --dtype float16 --optimizer muon --lr 0.01 {INGREDIENTS}",
+        "--gc-type powersgd --macrobatch-size 14",
+    ],
+    ids=["2bit", "powersgd"],
 )
 def test_three_ranks_through_a_signal_a_kill_and_a_step_limit(rec, tmp_path, more):
     flags = ["--data-train", rec, "--data-val", rec, *FLAGS, "-g", 3, *more.split()]

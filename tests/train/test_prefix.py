@@ -8,7 +8,9 @@ from paceline.errors import InputError
 SMALL = ["--network", f"{NETS}:normed", "--batch-size", 25, "--epochs", 3, "--lr-step-epochs", "pow2"]
 
 
-@pytest.mark.parametrize("rule", [*OPTIMIZERS, "lbsgd --warmup-strategy lars", "sgd --dtype float16"])
+@pytest.mark.parametrize(
+    "rule", [*OPTIMIZERS, "lbsgd --warmup-strategy lars", "sgd --dtype float16", "sgd --weight-average 0.9"]
+)
 def test_loading_an_epoch_goes_on_exactly(rec, train_here, tmp_path, rule):
     flags = ["--data-train", rec, *SMALL, "--optimizer", *rule.split(), "--model-prefix", "saved/net"]
     unbroken = train_here(*flags, "--save-period", 2, out="unbroken")

@@ -7,6 +7,7 @@ import torch
 from paceline.config.load import read_recipe
 from paceline.config.options import as_text, flag
 from paceline.config.train import TrainConfig
+from paceline.models.saved import ModelCard
 from paceline.train import hardware
 from paceline.train.plan import Plan
 from paceline.train.schedule import Schedule
@@ -29,10 +30,12 @@ def _choices(config: TrainConfig) -> Iterator[str]:
         yield f"Chosen{' by the fast recipe' * (config.recipe == 'fast')} (any flag overrides): {flags}"
 
 
-def training_lines(config: TrainConfig, trainer: Trainer, plan: Plan, schedule: Schedule) -> Iterator[str]:
+def training_lines(
+    config: TrainConfig, card: ModelCard, trainer: Trainer, plan: Plan, schedule: Schedule
+) -> Iterator[str]:
     device, store, group = trainer.device, trainer.store, trainer.store.group
     yield from _choices(config)
-    name = f"{config.network}-{config.num_layers}" if config.num_layers else config.network
+    name = f"{card.network}-{card.num_layers}" if card.num_layers else card.network
     yield f"Network: {name}, {_count(sum(p.numel() for p in trainer.net.parameters()), 'parameter')}, {config.dtype}"
 
     sizes = [plan.shares.device_batch_sizes[rank] for rank in group.ranks_of(group.me.worker)]

@@ -8,6 +8,7 @@ from torch import nn
 from paceline.config.fine_tuning import fine_tuning_defaults
 from paceline.config.train import TrainConfig
 from paceline.data.dataset import Dataset
+from paceline.errors import InputError
 from paceline.models.build import build_network, resolve_depth
 from paceline.models.opening import read_card, with_trusted_network
 from paceline.models.pretrained import build_for_tuning
@@ -39,6 +40,8 @@ class Origin:
         """Pretrained weights aren't in it yet."""
         torch.manual_seed(config.seed)
         if self._card:
+            if not config.pretrained:
+                self._card = self._going_on(self._card, data.class_names)
             card = replace(self._card, class_names=data.class_names, preprocessing=data.preprocessing)
             net, self.fresh = self._for_tuning(card, with_weights=False)
         else:
@@ -55,6 +58,15 @@ class Origin:
             smallest = replace(card.spec, image_shape=(config.image_shape[0], *batchwise.sizes(config)[0]))
             probe(card.network, net, smallest, training=False, advice="Raise --start-size, or make it 0.")
         return net, card
+
+    def _going_on(self, card: ModelCard, class_names: list[str]) -> ModelCard:
+        """MXNet knew its classes by number alone, so the head stays under the data's names."""
+        if len(class_names) != len(card.class_names):
+            raise InputError(
+                f"{self._model} has {len(card.class_names):,} classes, and the data {len(class_names):,}. "
+                "Give --num-classes to go on with it, or fine-tune it with --pretrained."
+            )
+        return replace(card, class_names=class_names)
 
     def load_weights(self, net: nn.Module, card: ModelCard) -> None:
         """One rank does this, so only its host needs the weights. The Trainer sends them to the others."""

@@ -106,7 +106,7 @@ class Run:
     def _train(self, trainer: Trainer) -> str:
         setup = self.setup
         config, reporter = setup.config, self.reporter
-        for line in banner.training_lines(config, trainer, setup.plan, setup.schedule):
+        for line in banner.training_lines(config, setup.card, trainer, setup.plan, setup.schedule):
             reporter.say(line)
         self.keeping = keeping = Keeping(
             config, trainer, setup.folder, setup.card, setup.identity, setup.ledger, self.damage, reporter
