@@ -46,16 +46,20 @@ def by_colour(tmp_path_factory):
     return path
 
 
-def test_it_equals_the_runs_own_figure(train_here, folders, tmp_path, score):
+@pytest.mark.parametrize("precision", [[], ["--dtype", "bfloat16"]])
+def test_it_equals_the_runs_own_figure(train_here, folders, tmp_path, score, precision):
     val = make_rec(tmp_path / "val.rec", [n % 3 for n in range(37)], size=(15, 20))
     (tmp_path / "val.classes.txt").write_text("blue\nred\ngreen\n")
     flags = ["--num-layers", 8, "--image-shape", "3,16,16", "--batch-size", 8, "--max-steps", 6]
-    run = train_here("--data-train", folders, "--data-val", val, *flags)
+    run = train_here("--data-train", folders, "--data-val", val, *flags, *precision)
     own = summary(run)
-    assert score(run, val) == {"top1": own["val_top1"], "top5": own["val_top5"], "count": 37}
+    assert score(run, val, *precision) == {"top1": own["val_top1"], "top5": own["val_top5"], "count": 37}
     theirs = json.loads((run / "confusions.json").read_text())
     wrong = {(theirs["class_names"][a], theirs["class_names"][b], n) for a, b, n in theirs["pairs"] if a != b}
-    assert wrong and {tuple(pair.values()) for pair in score(run, val, "--details")["confused"]} == wrong
+    assert (
+        wrong
+        and {tuple(pair.values()) for pair in score(run, val, "--details", *precision)["confused"]} == wrong
+    )
 
 
 def test_classes_are_matched_by_name_and_reported_worst_first(by_colour, tmp_path, score):
@@ -83,8 +87,7 @@ def test_classes_that_the_model_lacks_are_named(by_colour, tmp_path, score):
         score(FIXTURES / "resnet20/resnet20-0001.params", tmp_path / "val")
 
 
-def test_the_fast_paths_and_mirroring_agree_with_the_plain_module(tmp_path, score, monkeypatch):
-    monkeypatch.setattr("paceline.use.runner.FEW_PHOTOS", 0)
+def test_mirrored_scoring_agrees_with_the_plain_module(tmp_path, score):
     net, card = open_model(str(RUN))
     rules = dataclasses.replace(card.preprocessing, mirrored=True)
     save_model(tmp_path / "m", net, dataclasses.replace(card, preprocessing=rules))
@@ -123,3 +126,10 @@ def test_several_processes_count_each_image_once(by_colour, tmp_path, score):
 )
 def test_bad_flags_are_refused(flags, words):
     paceline("eval", RUN, *flags).refused(words)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_gpu_gives_the_same_figures(by_colour, folders, score, dtype):
+    on_gpu = score(by_colour, folders, "--details", "--gpus", 0, "--dtype", dtype)
+    assert on_gpu == score(by_colour, folders, "--details") and on_gpu["top1"] == 1

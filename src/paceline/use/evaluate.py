@@ -1,8 +1,7 @@
 """`paceline eval`: a run's validation, for any model and any labelled images."""
 
-import contextlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
@@ -24,7 +23,7 @@ from paceline.train import hardware
 from paceline.train.damage import DamageList
 from paceline.train.scoring import Scorer
 from paceline.use import scorecard
-from paceline.use.runner import Runner
+from paceline.use.runner import Runner, usual_batch_size
 from paceline.use.text import printable
 
 
@@ -45,15 +44,8 @@ def evaluate(config: EvalConfig, place: Placement) -> None:
 
     if source.ignored:
         note(f"Ignored files in {source.path}: {counts_text(source.ignored)}")
-    if "dtype" not in config.given and (dtype := _dtype_of_run(config.model)) != config.dtype:
-        if _is_native(dtype, device):
-            config = config.fill(dtype=dtype)
-        else:
-            note(
-                f"The run validated in {dtype}, which is slow here. For its very figure, add --dtype {dtype}."
-            )
-
-    runner = Runner(net, card.preprocessing, device, config, len(source))
+    config = _as_the_run_did(config, card, device, note)
+    runner = Runner(net, card.preprocessing, device, config)
     plan = BatchPlan(tuple(group.gather(runner.batch_size)), group.rank)
     loader, scorer = runner.loader(source, cores), Scorer([], device)
     batches: Iterable[Batch] = loader.load(plan.validation(len(source)))
@@ -99,12 +91,26 @@ def _checksum(net: torch.nn.Module, card: ModelCard) -> str:
     return checksum(copy_out(net.state_dict()), card.to_metadata() | {"network": ""})
 
 
-def _dtype_of_run(model: str) -> str:
-    """The precision in which the run that made a model validated it."""
-    folder = Path(model).parent if Path(model).name == MODEL_NAME else Path(model)
-    with contextlib.suppress(InputError):
-        return read_file(str(folder / "config.toml")).get("dtype", "float32")
-    return "float32"
+def _as_the_run_did(
+    config: EvalConfig, card: ModelCard, device: torch.device, note: Callable[[str], None]
+) -> EvalConfig:
+    """A run in half precision validated in it. Its rounding shows in the figure, and depends on the batch's size."""
+    folder = Path(config.model).parent if Path(config.model).name == MODEL_NAME else Path(config.model)
+    try:
+        run = read_file(str(folder / "config.toml"))
+    except InputError:
+        return config
+    dtype = run.get("dtype", "float32")
+    if dtype == "float32" or config.fill(dtype=dtype).dtype != dtype:
+        return config
+    if "dtype" not in config.given and not _is_native(dtype, device):
+        note(f"The run validated in {dtype}, which is slow here. For its very figure, add --dtype {dtype}.")
+        return config
+    size = run.get("device_batch_size") or run.get("batch_size", 0)
+    # A far larger one was probably divided among devices, or made for another kind.
+    return config.fill(
+        dtype=dtype, batch_size=size if size <= 4 * usual_batch_size(card.preprocessing, device) else 0
+    )
 
 
 def _is_native(dtype: str, device: torch.device) -> bool:

@@ -24,8 +24,13 @@ FEW_PHOTOS = 48
 MAX_AUTO_BATCH = 256
 
 
-def is_little_work(count: int, rules: Preprocessing) -> bool:
+def is_little_work(count: float, rules: Preprocessing) -> bool:
     return count * math.prod(rules.image_shape[1:]) <= FEW_PHOTOS * PHOTO_PIXELS
+
+
+def usual_batch_size(rules: Preprocessing, device: torch.device) -> int:
+    photos = 32 if device.type == "cpu" else 128
+    return max(1, min(MAX_AUTO_BATCH, photos * PHOTO_PIXELS // math.prod(rules.image_shape[1:])))
 
 
 class Runner:
@@ -35,7 +40,12 @@ class Runner:
     """
 
     def __init__(
-        self, net: nn.Module, rules: Preprocessing, device: torch.device, options: RunOptions, count: int
+        self,
+        net: nn.Module,
+        rules: Preprocessing,
+        device: torch.device,
+        options: RunOptions,
+        count: float = math.inf,
     ) -> None:
         self._net, self._rules, self._options = net.to(device), rules, options
         self._paths: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
@@ -47,9 +57,7 @@ class Runner:
         if not is_little_work(count, rules):
             self._paths = cpu.fast_paths(device)
         self.feed = Feed(rules, device, layout)
-        photos = 32 if device.type == "cpu" else 128
-        fitting = photos * PHOTO_PIXELS // math.prod(rules.image_shape[1:])
-        self.batch_size = options.batch_size or max(1, min(MAX_AUTO_BATCH, fitting))
+        self.batch_size = options.batch_size or usual_batch_size(rules, device)
 
     def loader(self, source: Source, cores: int) -> Loader:
         return Loader(source, self._rules, self._options.data_nthreads or cores, self.feed.allocate)
