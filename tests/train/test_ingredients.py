@@ -18,16 +18,26 @@ from paceline.train.optimizers import build_optimizer
 
 
 @pytest.mark.parametrize("shape", [(16, 144), (144, 16), (256, 1024), (130, 900)])
-@pytest.mark.parametrize("size", [1e-9, 1.0, 1e6])
-def test_muons_step_is_orthogonal_and_keeps_the_direction(shape, size):
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(1e-9, torch.float32), (1e-9, torch.bfloat16), (1e6, torch.float32)]
+)
+def test_muons_step_is_orthogonal_and_keeps_the_direction(shape, size, dtype):
     torch.manual_seed(0)
     matrices = torch.randn(2, *shape) * size
-    steps = muon.orthogonalise(matrices, torch.tensor([1.0, 3.0]))
+    steps = muon.orthogonalise(matrices, torch.tensor([1.0, 3.0]), dtype).float()
     for step, matrix, scale in zip(steps, matrices, (1, 3), strict=True):
         block = step[: len(step) // 2] if min(shape) > muon.BLOCK_ROWS else step
         values = torch.linalg.svdvals(block) / scale
         assert values.min() > 0.6 and values.max() < 1.3
         assert F.cosine_similarity(step.flatten(), matrix.flatten() / size, dim=0) > 0.9
+
+
+@pytest.mark.parametrize("rank", [1, 4])
+def test_rounding_does_not_blow_up_a_gradient_of_low_rank(rank):
+    torch.manual_seed(0)
+    matrices = torch.randn(20, 128, rank) @ torch.randn(20, rank, 600)
+    steps = muon.orthogonalise(matrices, torch.ones(20), torch.bfloat16).float()
+    assert torch.linalg.svdvals(steps).max() < 1.5
 
 
 def test_muon_of_nothing_is_nothing():

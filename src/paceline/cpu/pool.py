@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from paceline.cpu.jit import F32, Code, Variable, kernel
+from paceline.cpu.jit import F32, Code, kernel
 from paceline.cpu.machine import lanes
 
 
@@ -26,8 +26,10 @@ def _pool(code: Code, *arguments: Any, window: Window, notes: bool) -> None:
     x, y, winners, count, channels, height, width = arguments
     down, across, span = window.outputs(height), window.outputs(width), range(window.side)
     for line in code.range(*code.share(count * down)):
+        # Nothing is hoisted for us, and a division takes longer than a whole window.
+        image, band = line // down * height, line % down
         for place in code.range(0, across):
-            top, left = (n * window.stride - window.padding for n in (line % down, place))
+            top, left = (n * window.stride - window.padding for n in (band, place))
             # A tap past the edge repeats the nearest one, which is also in the window.
             rows, columns = (
                 [(first + n).at_least(0).at_most(size - 1) for n in span]
@@ -35,7 +37,7 @@ def _pool(code: Code, *arguments: Any, window: Window, notes: bool) -> None:
             )
             taps = [
                 (
-                    x + ((line // down * height + row) * width + column) * channels,
+                    x + ((image + row) * width + column) * channels,
                     ((row - top) * window.side + column - left).to(F32).spread(lanes()),
                 )
                 for row, column in itertools.product(rows, columns)
@@ -57,24 +59,36 @@ def _unpool(code: Code, *arguments: Any, window: Window) -> None:
     x, y, winners, count, channels, height, width = arguments
     down, across = window.outputs(height), window.outputs(width)
 
-    def covering(at: Any, outputs: Any) -> Any:
-        """The windows that hold this row or column, and its place in each."""
-        at = at + window.padding
-        first = (at - window.side + window.stride).at_least(0) // window.stride
-        for number in code.range(first, (at // window.stride + 1).at_most(outputs)):
-            yield number, at - number * window.stride
+    def covering(at: Any, outputs: Any) -> list[tuple[Any, Any]]:
+        """The windows that may hold this row or column, and its place in each: past the end where one doesn't."""
+        at, found = at + window.padding, []
+        for back in range(-(-window.side // window.stride)):
+            number = (at // window.stride - back).at_least(0).at_most(outputs - 1)
+            place = at - number * window.stride
+            holds = number.equals(at // window.stride - back) & (place < window.side)
+            found.append((number, holds.choose(place, window.side**2)))
+        return found
 
     for line in code.range(*code.share(count * height)):
+        top, rows = line // height * down, covering(line % height, down)
         for place in code.range(0, width):
+            taps = [
+                (
+                    ((top + row) * across + column) * channels,
+                    (tap_row * window.side + tap).to(F32).spread(lanes()),
+                )
+                for (row, tap_row), (column, tap) in itertools.product(rows, covering(place, across))
+            ]
+            pixel = x + (line * width + place) * channels
             for channel in code.range(0, channels, lanes()):
-                total = Variable(code.floats(0))
-                for row, tap_row in covering(line % height, down):
-                    for column, tap_column in covering(place, across):
-                        offset = ((line // height * down + row) * across + column) * channels + channel
-                        number = (tap_row * window.side + tap_column).to(F32)
-                        won = (winners + offset).load().equals(number.spread(lanes()))
-                        total.value += won.choose((y + offset).load(), 0)
-                (x + (line * width + place) * channels + channel).store(total.value)
+                shares = [
+                    (winners + offset + channel)
+                    .load()
+                    .equals(number)
+                    .choose((y + offset + channel).load(), 0)
+                    for offset, number in taps
+                ]
+                (pixel + channel).store(sum(shares[1:], shares[0]))
 
 
 def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -16,15 +16,15 @@ BLOCK_ROWS = 128
 LEAST_ROW_NORM = 0.1
 
 
-def orthogonalise(matrices: Tensor, scales: Tensor) -> Tensor:
-    """Each of (count, rows, columns), with its singular values brought near its entry in `scales`."""
+def orthogonalise(matrices: Tensor, scales: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Each of (count, rows, columns) in `dtype`, with its singular values brought near its entry in `scales`."""
     _, rows, columns = matrices.shape
     if rows > columns:
-        return orthogonalise(matrices.mT, scales).mT
+        return orthogonalise(matrices.mT, scales, dtype).mT
     cuts = next(n for n in itertools.count(-(-rows // BLOCK_ROWS)) if rows % n == 0)
-    blocks = matrices.reshape(-1, rows // cuts, columns)
+    blocks = matrices.reshape(-1, rows // cuts, columns).to(dtype)
     # Newton-Schulz on the Gram matrix, so that the wide one takes part in only two products.
-    gram = blocks @ blocks.mT
+    gram = (blocks @ blocks.mT).float()
     # A Gram matrix's norm would underflow for small gradients, so its trace comes out first.
     trace = gram.diagonal(dim1=1, dim2=2).sum(1).clamp_(min=1e-30).view(-1, 1, 1)
     norm = torch.linalg.matrix_norm(gram.div_(trace), keepdim=True).clamp_(min=1e-3)
@@ -38,7 +38,7 @@ def orthogonalise(matrices: Tensor, scales: Tensor) -> Tensor:
             gram = factor @ gram @ factor
     assert product is not None
     product.mul_(scales.repeat_interleave(cuts).view(-1, 1, 1) * trace.rsqrt() * norm.rsqrt())
-    return (product @ blocks).view(matrices.shape)
+    return (product.to(dtype) @ blocks).view(matrices.shape)
 
 
 class Muon(torch.optim.Optimizer):
@@ -51,7 +51,11 @@ class Muon(torch.optim.Optimizer):
     # Set by the Trainer on a GPU, as for torch's fused optimizers: 1 to skip the step.
     found_inf: Tensor | None = None
 
-    def __init__(self, groups: list[dict[str, Any]], lr: float, momentum: float, fused: bool) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], lr: float, momentum: float, fused: bool, dtype: torch.dtype
+    ) -> None:
+        """`dtype` is for the products with the wide matrices."""
+        self._dtype = dtype
         defaults = {"lr": lr, "momentum": momentum, "weight_decay": 0.0, "orthogonal": False, "fused": fused}
         super().__init__(groups, defaults)
 
@@ -82,7 +86,7 @@ class Muon(torch.optim.Optimizer):
             gradients = torch.where(skip, momenta, gradients)
             lengths, shrink = lengths.masked_fill(skip, 0), shrink.masked_fill(skip, 1)
         momenta.lerp_(gradients, 1 - decay)
-        steps = orthogonalise(gradients.lerp_(momenta, decay), lengths)
+        steps = orthogonalise(gradients.lerp_(momenta, decay), lengths, self._dtype)
         torch._foreach_mul_(weights, shrink.unbind())
         torch._foreach_sub_(weights, [step.reshape(views[0].shape).movedim(-1, 1) for step in steps])
 

@@ -63,7 +63,9 @@ def build_optimizer(
         return Lars(groups, lr, momentum, nesterov=nesterov, trust_coeff=trust)
     match name:
         case "muon":
-            return Muon(groups, lr, momentum, fused)
+            return Muon(
+                groups, lr, momentum, fused, torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
+            )
         case "adam":
             return torch.optim.Adam(groups, lr, betas, fused=fused)
         case "adamw":
