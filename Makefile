@@ -21,9 +21,10 @@ docs: .venv/installed
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks --data $(DATA) $(ONLY)
 
-# Uses the Python that is active, as on a GPU node, and downloads nothing.
+# Uses the Python that is active, as on a GPU node, and downloads nothing. DATA is optional.
 gpu-check:
-	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) -m benchmarks.gpu_check
+	BENCHMARK_WORK=$(CURDIR)/benchmarks/.work/$(if $(DATA),real,made-up) PYTHONPATH=src:$$PYTHONPATH \
+		$(PYTHON) -m benchmarks.gpu_check $(DATA)
 
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

@@ -7,11 +7,9 @@ import sys
 import psutil
 
 from benchmarks.harness import PACELINE, PEERS, peer_python, records, scratch, table
-from benchmarks.hosts import Network, finish, last_json, start, start_ours
+from benchmarks.hosts import Network, finish, last_json, start, start_ddp, start_mxnet, start_ours
 
 NETWORKS = {"resnet18": 32, "resnet50": 64}
-# The peers get channels-last, a fused optimizer and our allocator settings, so only the exchange differs.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**40}
 
 
 def flags_for(network, warm, steps):
@@ -48,42 +46,13 @@ def ours(net, network, codec, warm, steps):
 def ddp(net, network, hook, warm, steps):
     sizes = ["--side", NETWORKS[network], "--batch", 64, "--classes", 10, "--warm", warm, "--steps", steps]
     command = [sys.executable, PEERS / "torch_step.py", network, *sizes, "--tuned", "--ddp", hook]
-    env = KEEP_MEMORY | {"MASTER_ADDR": net.hosts[0].address, "MASTER_PORT": 29400, "WORLD_SIZE": 2}
-    ranks = [
-        start(h, n, command, env | {"RANK": n, "GLOO_SOCKET_IFNAME": h.interface})
-        for n, h in enumerate(net.hosts)
-    ]
-    return last_json(finish(ranks))["speed"]
+    return last_json(finish(start_ddp(net, command)))["speed"]
 
 
 def mxnet(net, network, warm, steps):
-    command = [
-        peer_python("mxnet"),
-        PEERS / "mxnet_step.py",
-        f"{network}_v1",
-        NETWORKS[network],
-        64,
-        10,
-        warm,
-        steps,
-    ]
-    env = {
-        "DMLC_PS_ROOT_URI": net.hosts[0].address,
-        "DMLC_PS_ROOT_PORT": 9091,
-        "DMLC_NUM_WORKER": 2,
-        "DMLC_NUM_SERVER": 2,
-    }
-    roles = [("worker", 0), ("worker", 1), ("server", 0), ("server", 1), ("scheduler", 0)]
-    processes = [
-        start(
-            net.hosts[n],
-            n,
-            [*command, "dist_sync"],
-            env | {"DMLC_ROLE": role, "DMLC_NODE_HOST": net.hosts[n].address},
-        )
-        for role, n in roles
-    ]
-    return last_json(finish(processes))["speed"]
+    sizes = [NETWORKS[network], 64, 10, warm, steps]
+    command = [peer_python("mxnet"), PEERS / "mxnet_step.py", f"{network}_v1", *sizes, "dist_sync"]
+    return last_json(finish(start_mxnet(net, command)))["speed"]
 
 
 def speeds(network, rate):

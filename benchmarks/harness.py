@@ -12,9 +12,11 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 PEERS = HERE / "peers"
-WORK = HERE / ".work"
+WORK = Path(os.environ.get("BENCHMARK_WORK", HERE / ".work"))
 PACELINE = [sys.executable, "-m", "paceline"]
 REPEATS = int(os.environ.get("REPEATS", 3))
+# glibc keeps freed memory, as it does for Paceline.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**40}
 PEER_PACKAGES = {
     "mxnet": ["mxnet==1.9.1", "numpy==1.23.5", "opencv-python-headless<4.9"],
     "dali": ["nvidia-dali-cuda130", "numpy"],
@@ -40,6 +42,10 @@ def peer_python(name):
         run([home / "bin/python", "-m", "pip", "install", "--quiet", *PEER_PACKAGES[name]])
         (home / "ready").touch()
     return home / "bin/python"
+
+
+def has_fast_bfloat16():
+    return "avx512_bf16" in Path("/proc/cpuinfo").read_text()
 
 
 def pinned(cores, command):

@@ -1,7 +1,12 @@
 """Print docs/options.md, from the options' own declarations."""
 
+from paceline.config.eval import EvalConfig
+from paceline.config.export import ExportConfig
 from paceline.config.launch import LaunchOptions
-from paceline.config.options import default_text, flag, groups_of, options_of
+from paceline.config.options import FLAG, default_text, flag, groups_of, options_of
+from paceline.config.pack import PackConfig
+from paceline.config.predict import PredictConfig
+from paceline.config.report import ReportOptions
 from paceline.config.train import TrainConfig
 
 INTRODUCTION = """# Options
@@ -27,13 +32,22 @@ def cell(text):
 
 
 print(INTRODUCTION)
-commands = {"train": TrainConfig, "launch": LaunchOptions}
+commands = {
+    "train": TrainConfig,
+    "launch": LaunchOptions,
+    "pack": PackConfig,
+    "eval": EvalConfig,
+    "predict": PredictConfig,
+    "export": ExportConfig,
+    "report": ReportOptions,
+}
 for command, title, group in [
     (name, *part) for name, config in commands.items() for part in groups_of(config)
 ]:
     print(f"\n## `{command}`: {title}\n\n| Flag | Default | Meaning |\n|---|---|---|")
     for name, spec in options_of(group).items():
-        names = ", ".join([flag(name), *spec.aliases])
+        names = f"{', '.join([flag(name), *spec.aliases])} {spec.kind.metavar}".strip()
+        default = "" if spec.kind is FLAG else default_text(group, name)
         print(
-            f"| `{cell(f'{names} {spec.kind.metavar}')}` | {cell(default_text(group, name))} | {cell(spec.help)} |"
+            f"| `{cell(name.upper() if spec.positional else names)}` | {cell(default)} | {cell(spec.help)} |"
         )

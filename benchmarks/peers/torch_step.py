@@ -1,62 +1,82 @@
-"""A stock PyTorch training loop on one random batch, alone or under DistributedDataParallel."""
+"""A stock PyTorch loop, on one random batch or on a folder of photos, alone or under DistributedDataParallel."""
 
 import argparse
+import itertools
 import json
 import os
 import resource
 import time
 
+import stock
 import torch
-import torch.distributed as dist
-import torchvision
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
 parser = argparse.ArgumentParser()
-parser.add_argument("network")
-for name in ("side", "batch", "classes", "warm", "steps"):
+stock.add_flags(parser)
+for name in ("side", "classes", "warm", "steps"):
     parser.add_argument(f"--{name}", type=int, required=True)
-parser.add_argument("--device", default="cpu")
-parser.add_argument("--amp", action="store_true")
-parser.add_argument("--tuned", action="store_true", help="channels-last and a fused optimizer")
-parser.add_argument("--ddp", choices=["plain", "fp16", "powersgd"])
+parser.add_argument("--photos", help="a folder with a subfolder per class")
+parser.add_argument("--validate", action="store_true", help="forward passes only")
+parser.add_argument("--trainer", action="store_true", help="the same script, through paceline.Trainer")
 args = parser.parse_args()
 
-torch.backends.cudnn.benchmark = True
-layout = torch.channels_last if args.tuned else torch.contiguous_format
-net = torchvision.models.get_model(args.network, num_classes=args.classes).to(
-    args.device, memory_format=layout
-)
-images = torch.rand(args.batch, 3, args.side, args.side).to(args.device, memory_format=layout) * 2 - 1
-labels = torch.randint(args.classes, (args.batch,), device=args.device)
+
+def photos():
+    from torchvision import datasets, transforms
+
+    steps = [transforms.RandomResizedCrop(args.side), transforms.RandomHorizontalFlip()]
+    # timm's loader sends uint8, and normalises on the device.
+    steps += (
+        [transforms.PILToTensor()]
+        if args.tuned
+        else [transforms.ToTensor(), transforms.Normalize(0.45, 0.23)]
+    )
+    data = datasets.ImageFolder(args.photos, transforms.Compose(steps))
+    order = torch.utils.data.RandomSampler(data, num_samples=(args.warm + args.steps) * args.batch)
+    workers, pinned = len(os.sched_getaffinity(0)), args.device == "cuda"
+    for images, labels in torch.utils.data.DataLoader(
+        data, args.batch, sampler=order, num_workers=workers, pin_memory=pinned
+    ):
+        images = images.to(args.device, memory_format=stock.layout(args), non_blocking=True)
+        yield (
+            (images.float().sub_(115).div_(58) if args.tuned else images),
+            labels.to(args.device, non_blocking=True),
+        )
+
+
+def one_batch():
+    images = torch.rand(args.batch, 3, args.side, args.side).to(args.device, memory_format=stock.layout(args))
+    return itertools.repeat((images * 2 - 1, torch.randint(args.classes, (args.batch,), device=args.device)))
+
+
+net = stock.network(args, args.classes).train(not args.validate)
 optimizer = torch.optim.SGD(net.parameters(), 0.001, 0.9, weight_decay=1e-4, fused=args.tuned or None)
-if args.ddp:
-    dist.init_process_group("gloo")
-    # The PowerSGD hook hangs on Gloo with several buckets.
-    cap = 1000 if args.ddp == "powersgd" else None
-    net = torch.nn.parallel.DistributedDataParallel(net, bucket_cap_mb=cap, gradient_as_bucket_view=True)
-    if args.ddp == "fp16":
-        net.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    if args.ddp == "powersgd":
-        state = powerSGD_hook.PowerSGDState(None, matrix_approximation_rank=4, start_powerSGD_iter=2)
-        net.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+model, stepper = stock.wrapped(net, args), optimizer
+if args.trainer:
+    import paceline
+
+    stepper = paceline.Trainer(net, optimizer)
+    model = stepper.model
+batches = photos() if args.photos else one_batch()
 
 
 def run(steps):
     start = time.perf_counter()
-    for _ in range(steps):
+    for images, labels in itertools.islice(batches, steps):
         optimizer.zero_grad()
-        with torch.autocast(args.device, torch.bfloat16, enabled=args.amp):
-            loss = torch.nn.functional.cross_entropy(net(images), labels)
-        loss.backward()
-        optimizer.step()
+        with stock.autocast(args), torch.set_grad_enabled(not args.validate):
+            loss = torch.nn.functional.cross_entropy(model(images), labels)
+        if not args.validate:
+            loss.backward()
+            stepper.step()
     loss.item()
     return time.perf_counter() - start
 
 
 run(args.warm)
 speed = args.steps * args.batch * int(os.environ.get("WORLD_SIZE", 1)) / run(args.steps)
-print(
-    json.dumps({"speed": speed, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024}),
-    flush=True,
-)
+if args.photos:
+    # This ends the loader's processes.
+    batches.close()
+peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+print(json.dumps({"speed": speed, "peak_mb": peak_mb}), flush=True)
 os._exit(0)

@@ -123,6 +123,9 @@ def test_odd_files_give_the_same_picture_from_a_folder_and_a_pack(kind):
 
     pixels = smooth(96, 128)
     data = ODD_FILES[kind](pixels)
+    if kind in ("palette", "GIF"):
+        # What 256 colours lose depends on Pillow's version, and is not ours to answer for.
+        pixels = np.asarray(Image.open(io.BytesIO(data)).convert("RGB"))
     for stored in (data, recode(data, from_command_line(["in", "out"]))):
         assert np.abs(render(stored) - pixels.astype(int)).mean() < 7
 

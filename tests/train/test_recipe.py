@@ -1,14 +1,17 @@
 """`--recipe fast` and `--pretrained`."""
 
 import dataclasses
+import shutil
 import tomllib
 
 import pytest
+import standin_hub
 import torch
-from helpers import make_folders, make_rec, summary, train, train_nodes, weights
+from helpers import FIXTURES, make_folders, make_rec, metrics, summary, train, train_nodes, weights
 
 from paceline.config import fast
 from paceline.config.load import from_command_line
+from paceline.errors import InputError
 from paceline.models.opening import open_model
 
 LAPTOP = fast.Facts(True, 32, gpu=False, gpu_gib=8, dtype="float32", ranks=1, workers=1)
@@ -117,6 +120,38 @@ def test_fine_tuning_keeps_the_body_and_replaces_the_head(rec, train_here, tmp_p
     assert (card.network, card.class_names) == ("compact", ["green", "red"])
     assert (card.preprocessing.image_shape, card.preprocessing.mean) == ((3, 12, 12), (90, 90, 90))
     assert summary(tmp_path / "tuned")["val_top1"] == 1
+
+
+def test_weights_from_the_hub_are_fetched_once(folders, tmp_path, monkeypatch):
+    flags = [
+        "--data-train",
+        folders,
+        "--pretrained",
+        standin_hub.RESNET,
+        "--image-shape",
+        "3,32,32",
+        "--lr",
+        0,
+    ]
+    with standin_hub.serving(tmp_path / "hub", monkeypatch) as hub:
+        train(*flags, "-g", 2, "--epochs", 1, "--out", tmp_path / "run").ok()
+    assert hub.requests.count(f"GET /{standin_hub.RESNET}/resolve/main/model.safetensors") == 1, hub.requests
+    stem = standin_hub.timm_network(standin_hub.RESNET).conv1[0].weight
+    assert torch.equal(weights(tmp_path / "run")["conv1.0.weight"], stem)
+
+
+def test_going_on_from_an_mxnet_checkpoint(tmp_path, train_here):
+    shutil.copytree(FIXTURES / "resnet20", tmp_path / "old")
+    before, card = open_model(str(tmp_path / "old/resnet20-0001.params"))
+    data = make_folders(tmp_path / "named", 1, classes=[f"kind {n}" for n in range(len(card.class_names))])
+    flags = ["--data-train", data, "--model-prefix", tmp_path / "old/resnet20", "--epochs", 3]
+    run = train_here(*flags, "--load-epoch", 1, "--lr", 0, "--max-steps", 1)
+    after, card = open_model(str(run))
+    torch.testing.assert_close(dict(after.named_parameters()), dict(before.named_parameters()))
+    assert card.class_names[0] == "kind 0" and [record["epoch"] for record in metrics(run, "epoch")] == [1]
+    assert [r["epoch"] for r in metrics(train_here(*flags, "--load-epoch", 2, out="next"), "epoch")] == [2]
+    with pytest.raises(InputError, match="fine-tune it with --pretrained"):
+        train_here(*flags, "--load-epoch", 1, "--num-classes", 50, out="other")
 
 
 def test_an_offline_miss_fails_with_the_remedy(tmp_path):

@@ -2,8 +2,8 @@
 
 from paceline.config.train import SGD_FAMILY, TrainConfig
 
-# A hundredth or so of what each rule takes from random weights.
-RATES = dict.fromkeys(SGD_FAMILY, 0.003) | {"muon": 0.002, "lars": 0.3, "lamb": 0.002, "adadelta": 0.1}
+# Far under what each rule takes from random weights.
+RATES = dict.fromkeys(SGD_FAMILY, 0.003) | {"muon": 0.005, "lars": 0.3, "lamb": 0.002, "adadelta": 0.1}
 ADAM_RATE = 3e-4
 
 

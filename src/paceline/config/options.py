@@ -88,7 +88,7 @@ class Option:
     per_host: bool = False
     # Whether it is required, and given by its place instead of a flag.
     positional: bool = False
-    # Whether a list may also be typed as several words.
+    # Whether a list may also be typed as several words. A positional one is only that, and `kind` is for each word.
     words: bool = False
 
 
@@ -170,12 +170,20 @@ def parse_flags(config_class: type, argv: Sequence[str], command: str) -> dict[s
             words = f"{spec.help} Default: {default}." if default else spec.help
             names = [name] if spec.positional else [flag(name), *spec.aliases]
             section.add_argument(*names, help=words.replace("%", "%%"), **_shape(name, spec))
-    found, unknown = parser.parse_known_args(argv)
+    namespace, unknown = parser.parse_known_args(argv)
+    found, values = vars(namespace), {}
+    for name, spec in options_of(config_class).items():
+        if spec.positional and spec.words:
+            # Words that follow a later flag are left over, and so is all that follows a later `--`.
+            end = unknown.index("--") if "--" in unknown else len(unknown)
+            more = [word for word in unknown[:end] if not word.startswith("-")] + unknown[end + 1 :]
+            unknown = [word for word in unknown[:end] if word.startswith("-")]
+            values[name] = tuple(map(spec.kind.parse, [*found.pop(name), *more]))
     if unknown:
         word = unknown[0].partition("=")[0]
         hint = suggest(word, map(flag, options_of(config_class))) or f" See '{parser.prog} --help'."
         raise InputError(f"'{word}' is not an option of {parser.prog}.{hint}")
-    return {name: parse_value(config_class, name, text, flag(name)) for name, text in vars(found).items()}
+    return values | {name: parse_value(config_class, name, text, flag(name)) for name, text in found.items()}
 
 
 @dataclass(frozen=True)

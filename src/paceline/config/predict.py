@@ -1,6 +1,5 @@
 """The options of `paceline predict`."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,10 +9,8 @@ from paceline.config.options import (
     PATH,
     Settings,
     comma_list,
-    flag,
     integer,
     option,
-    options_of,
     parse_flags,
 )
 from paceline.config.use import ModelOptions, RunOptions
@@ -44,30 +41,8 @@ class PredictConfig(ModelOptions, LabelOptions, RunOptions):
 
 
 def from_command_line(argv: Sequence[str]) -> PredictConfig:
-    flags, places = _apart(argv)
-    values = parse_flags(PredictConfig, [*flags, "--", *places[:2]], "predict")
-    values["paths"] = tuple(map(PATH.parse, places[1:]))
+    values = parse_flags(PredictConfig, argv, "predict")
     config = PredictConfig(given=frozenset(values), **values)
     if config.json and config.csv:
         raise InputError("--json and --csv are two forms of the same output. Choose one.")
     return config
-
-
-def _apart(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The flags with their values, and the other words. Paths may stand among the flags, and hold commas."""
-    bare = [
-        "-h",
-        "--help",
-        *(flag(name) for name, spec in options_of(PredictConfig).items() if spec.kind is FLAG),
-    ]
-    flags: list[str] = []
-    places: list[str] = []
-    for word in (words := iter(argv)):
-        if word == "--":
-            places += words
-        elif not word.startswith("-"):
-            places.append(word)
-        else:
-            takes_next = "=" not in word and not any(name.startswith(word) for name in bare)
-            flags += [word, *itertools.islice(words, takes_next)]
-    return flags, places

@@ -32,9 +32,9 @@ def unify_classes(sources: Sequence[Source], list_path: str, num_classes: int | 
 
     for source in sources:
         if source.class_names is None:
-            _check_range(source, names, origin)
+            check_range(source, names, origin)
         elif list(source.class_names) != names:
-            source.labels = _renumber(source, source.class_names, names, origin)
+            source.labels = renumber(source, source.class_names, names, origin)
     used = max(int(source.labels.max()) for source in sources) + 1
     has_title = names[0].lower() in TITLES and not any(names[0] in (s.class_names or ()) for s in sources)
     if list_path and (used < len(names) if numbered else has_title) and num_classes is None:
@@ -56,7 +56,7 @@ def unify_classes(sources: Sequence[Source], list_path: str, num_classes: int | 
     return names
 
 
-def _check_range(source: Source, names: Sequence[str], origin: str) -> None:
+def check_range(source: Source, names: Sequence[str], origin: str) -> None:
     if (label := int(source.labels.max())) >= len(names):
         index = int(source.labels.argmax())
         raise InputError(
@@ -71,7 +71,7 @@ def label_by_name(names: Sequence[str]) -> dict[str, int]:
     return synsets | {name: label for label, name in enumerate(names)}
 
 
-def _renumber(source: Source, own: Sequence[str], names: Sequence[str], origin: str) -> np.ndarray:
+def renumber(source: Source, own: Sequence[str], names: Sequence[str], origin: str) -> np.ndarray:
     number = label_by_name(names)
     labels = np.array([number.get(name, -1) for name in own], np.int32)[source.labels]
     if labels.min() < 0:

@@ -17,19 +17,20 @@ from paceline.errors import InputError
 from paceline.models import hub
 from paceline.models.build import Unfilled, build_unfilled, is_users_code
 from paceline.models.saved import MODEL_NAME, ModelCard, card_of, read_metadata, read_tensors
+from paceline.models.spec import ImageShape
 from paceline.models.timm_weights import pretrained_timm, timm_card
 
 Weights = Mapping[str, torch.Tensor]
 
 
-def read_card(name: str) -> ModelCard:
-    """Runs no code that the model names, and needs no weights from the hub."""
+def read_card(name: str, image_shape: ImageShape | None = None) -> ModelCard:
+    """Runs no code that the model names, and needs no weights from the hub. MXNet's may need an `image_shape`."""
     if not hub.is_path(name):
         return timm_card(name)
     path = _model_file(name)
-    return (
-        _read_mxnet(path, Overrides())[1] if path.suffix == ".params" else card_of(path, read_metadata(path))
-    )
+    if path.suffix == ".params":
+        return _read_mxnet(path, Overrides(image_shape=image_shape))[1]
+    return card_of(path, read_metadata(path))
 
 
 def open_model(name: str, **overrides: Any) -> tuple[nn.Module, ModelCard]:

@@ -35,7 +35,11 @@ def build_for_tuning(
     head = set() if target.class_names == source.class_names else _head_of(net, target)
     if with_weights:
         is_file = hub.is_path(name)
-        weights = read_weights(name, Overrides())[0] if is_file else pretrained_timm(target).state_dict()
+        weights = (
+            read_weights(name, Overrides(image_shape=image_shape))[0]
+            if is_file
+            else pretrained_timm(target).state_dict()
+        )
         own = net.state_dict()
         load_weights(name, net, {**weights, **{key: own[key] for key in head}}, target)
     return net.train(), head & dict(net.named_parameters()).keys()

@@ -17,8 +17,8 @@ import filelock
 from paceline.errors import InputError
 from paceline.kv.group import Group
 from paceline.launch.notes import tell_launcher
+from paceline.models.saved import MODEL_NAME
 
-MODEL_NAME = "model.safetensors"
 RESULTS = ("config.toml", "metrics.jsonl", "summary.json", MODEL_NAME, "tensorboard", "checkpoints")
 # On a restart, a host that was cut off may hold the lock until it notices.
 RESTART_LOCK_WAIT_S = 40

@@ -26,7 +26,8 @@ class Origin:
         self._own_code = config.network if ":" in config.network else ""
         self._card: ModelCard | None = None
         if self._model:
-            self._card = with_trusted_network(self._model, read_card(self._model), self._own_code)
+            card = read_card(self._model, config.image_shape if config.is_set("image_shape") else None)
+            self._card = with_trusted_network(self._model, card, self._own_code)
         self.fresh: set[str] = set()
 
     def with_defaults(self, config: TrainConfig) -> TrainConfig:

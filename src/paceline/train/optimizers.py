@@ -44,7 +44,11 @@ def _groups(net: nn.Module, options: OptimizeOptions, fresh: Collection[str]) ->
 
 
 def build_optimizer(
-    net: nn.Module, options: OptimizeOptions, global_batch_size: int, fresh: Collection[str] = ()
+    net: nn.Module,
+    options: OptimizeOptions,
+    global_batch_size: int,
+    fresh: Collection[str] = (),
+    dtype: str = "float32",
 ) -> torch.optim.Optimizer:
     """`fresh` names the parameters that are new in a pretrained network."""
     groups = _groups(net, options, fresh)
@@ -63,9 +67,7 @@ def build_optimizer(
         return Lars(groups, lr, momentum, nesterov=nesterov, trust_coeff=trust)
     match name:
         case "muon":
-            return Muon(
-                groups, lr, momentum, fused, torch.bfloat16 if options.dtype == "bfloat16" else torch.float32
-            )
+            return Muon(groups, lr, momentum, fused, torch.bfloat16 if dtype == "bfloat16" else torch.float32)
         case "adam":
             return torch.optim.Adam(groups, lr, betas, fused=fused)
         case "adamw":

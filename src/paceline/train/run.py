@@ -13,12 +13,11 @@ from paceline.data.dataset import describe
 from paceline.errors import Paused
 from paceline.files import atomic
 from paceline.kv.placement import Placement
-from paceline.models.saved import save_model
+from paceline.models.saved import MODEL_NAME, save_model
 from paceline.report.reporter import Reporter
 from paceline.train import banner, hardware
 from paceline.train.damage import DamageList
 from paceline.train.exchange import profiling_servers
-from paceline.train.folder import MODEL_NAME
 from paceline.train.freerun import Freerun
 from paceline.train.keeping import Keeping, saved_history
 from paceline.train.lockstep import Lockstep

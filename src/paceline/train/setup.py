@@ -143,7 +143,9 @@ class Setup:
         has_state = bool(self.checkpoint and self.checkpoint.common)
         if not has_state:
             group.on_first(functools.partial(self.origin.load_weights, self.net, self.card))
-        optimizer = build_optimizer(self.net, config, self.plan.shares.global_batch_size, self.origin.fresh)
+        optimizer = build_optimizer(
+            self.net, config, self.plan.shares.global_batch_size, self.origin.fresh, config.dtype
+        )
         self.trainer = Trainer(
             self.net,
             optimizer,

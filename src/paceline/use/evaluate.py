@@ -9,7 +9,7 @@ import torch
 from paceline.config.eval import EvalConfig
 from paceline.config.load import read_file
 from paceline.data.builtin import open_builtin
-from paceline.data.classes import _check_range, _renumber
+from paceline.data.classes import check_range, renumber
 from paceline.data.formats import open_source
 from paceline.data.loader import Batch
 from paceline.data.order import BatchPlan, share
@@ -76,14 +76,14 @@ def _labelled_images(config: EvalConfig, card: ModelCard) -> Source:
     else:
         source = open_source(config.data_val, config.data_val_idx, config.val_labels)
     if source.class_names is None:
-        _check_range(source, card.class_names, config.model)
+        check_range(source, card.class_names, config.model)
         return source
     if all(map(str.isdecimal, card.class_names)) and not any(map(str.isdecimal, source.class_names)):
         raise InputError(
             f"{source.path} has named classes, and {config.model} has only numbers for its own. "
             "Pass --classes FILE, with one name per line, label 0 first."
         )
-    source.labels = _renumber(source, source.class_names, card.class_names, config.model)
+    source.labels = renumber(source, source.class_names, card.class_names, config.model)
     return source
 
 

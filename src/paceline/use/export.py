@@ -23,7 +23,8 @@ from paceline.models import hub
 from paceline.models.opening import open_model
 from paceline.models.probe import describe
 from paceline.models.saved import FORMAT_VERSION, MODEL_NAME, ModelCard
-from paceline.train.scoring import Forward, logits_of
+from paceline.train.scoring import Forward
+from paceline.use.library import Classifier
 
 # Tracing takes a size of 1 for a constant. The check uses other sizes than the trace.
 TRACED_BATCH, CHECKED_BATCHES = 2, (1, 3, 5)
@@ -35,17 +36,6 @@ MAX_ONNX_BYTES = 2_000_000_000
 
 Converter = Callable[[nn.Module, Tensor, dict[str, str]], tuple[bytes, Forward]]
 """From a network, a sample batch and metadata to a file's content, and what runs that very content."""
-
-
-class Classifier(nn.Module):
-    """Holds the mirroring, so that whoever runs the file needn't know of it."""
-
-    def __init__(self, net: nn.Module, mirrored: bool) -> None:
-        super().__init__()
-        self.net, self._mirrored = net, mirrored
-
-    def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.net, images, self._mirrored)
 
 
 def _trace(net: nn.Module, sample: Tensor) -> torch.export.ExportedProgram:
@@ -128,7 +118,7 @@ def _difference(expected: Tensor, found: Tensor) -> float:
 def convert(net: nn.Module, card: ModelCard, format: str) -> tuple[bytes, float]:
     """A file's content, and its greatest difference from `net` as a share of the largest logit."""
     rules = card.preprocessing
-    source = Classifier(net, rules.mirrored).eval()
+    source = Classifier(net, card).eval()
     metadata = dataclasses.replace(card, graph=None).to_metadata()
     metadata |= {"format_version": str(FORMAT_VERSION), "paceline_version": __version__}
     trials = [_trial_images(rules, count) for count in CHECKED_BATCHES]
