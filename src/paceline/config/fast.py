@@ -86,6 +86,9 @@ def _from_random_weights(config: TrainConfig, facts: Facts, side: int) -> TrainC
     if config.lr_schedule != "onecycle" and config.warmup_strategy != "lars":
         config = config.decide(warmup_epochs=round(WARMUP_SHARE * config.num_epochs, 2))
 
+    if facts.small_images and config.pad_size and config.num_epochs < 30:
+        # Shifts only slow a run down until it has seen each image several times.
+        config = config.decide(pad_size=0 if config.num_epochs <= 4 else 2)
     if is_imagenet and config.network.startswith("resnet"):
         config = config.decide(start_size=side // 2)
     if is_imagenet and config.kv_store != "dist_async":
