@@ -85,18 +85,20 @@ def shortest(target, epochs, seeds, train):
     raise RuntimeError(f"{target}% was not reached")
 
 
+# The peers' rates, padding and first lengths below were tuned on a split of the training set.
+TUNED = ("--tuned", "--amp") if harness.has_fast_bfloat16() else ("--tuned",)
+
+
 def one_host():
-    # The peers' rate, padding and length were tuned on a split of the training set.
-    tuned = ("--tuned", "--amp") if harness.has_fast_bfloat16() else ("--tuned",)
     own = ("--gpus", "", "--network", "resnet", "--num-layers", 20)
     return {
         "Paceline": shortest(80, 2, SEEDS, lambda n, seed: ours(*own, "--epochs", n, "--seed", seed)),
-        "stock PyTorch": shortest(80, 4, SEEDS, lambda n, seed: stock("small:20", n, 0.2, 0, 128, seed)),
+        "stock PyTorch": shortest(80, 4, SEEDS, lambda n, seed: stock("small:20", n, 0.5, 0, 128, seed)),
         "tuned PyTorch": shortest(
             80,
             4,
             SEEDS,
-            lambda n, seed: stock("small:20", n, 0.2, 0, 128, seed, *tuned, env=harness.KEEP_MEMORY),
+            lambda n, seed: stock("small:20", n, 0.5, 0, 128, seed, *TUNED, env=harness.KEEP_MEMORY),
         ),
     }
 
@@ -124,7 +126,7 @@ def gigabit():
 
 def fast_ethernet():
     def ddp(epochs, seed):
-        command = stock_command("resnet18", epochs, 0.1, 0, 128, seed, "--tuned", "--ddp", "powersgd")
+        command = stock_command("resnet18", epochs, 0.3, 0, 128, seed, *TUNED, "--ddp", "powersgd")
         return timed_peer(lambda: finish(start_ddp(net, command)))
 
     with Network(2, rate="100mbit") as net:

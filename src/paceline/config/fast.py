@@ -59,6 +59,9 @@ def choose_training(config: TrainConfig, facts: Facts) -> TrainConfig:
         config = config.decide(cache_size=copies)
     if not config.pretrained:
         config = _from_random_weights(config, facts, side)
+    if config.optimizer == "muon" and config.gc_type in ("powersgd", "auto"):
+        # Muon lives on the weak directions of the gradient, which a low rank delays.
+        config = config.decide(gc_rank=16)
     if "adam_lr" in config.given and config.optimizer != "muon":
         refuse_moot("adam_lr", ADAM_LR_MOOT)
     return config

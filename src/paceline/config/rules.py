@@ -9,7 +9,12 @@ from paceline.errors import InputError
 
 PROCESS_MOOT = (
     Moot(("gc_threshold",), ("gc_type",), lambda c: c.gc_type != "2bit", "unless --gc-type is 2bit"),
-    Moot(("gc_rank",), ("gc_type",), lambda c: c.gc_type != "powersgd", "unless --gc-type is powersgd"),
+    Moot(
+        ("gc_rank",),
+        ("gc_type",),
+        lambda c: c.gc_type not in ("powersgd", "auto"),
+        "unless --gc-type is powersgd or auto",
+    ),
     Moot(
         ("num_servers", "max_staleness"),
         ("kv_store",),

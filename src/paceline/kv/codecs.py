@@ -28,7 +28,7 @@ class Compression:
     type: str = "none"
     # For 2bit: MXNet's fixed threshold, on a process's gradient summed over its samples.
     threshold: float | None = None
-    # For powersgd.
+    # For powersgd, also when auto picks it.
     rank: int = 4
 
     @classmethod
@@ -43,8 +43,8 @@ class Compression:
             )
         if chosen.threshold is not None and not (chosen.type == "2bit" and 0 < chosen.threshold < math.inf):
             raise InputError("a threshold must be above 0, and goes only with the type 2bit.")
-        if "rank" in settings and not (chosen.type == "powersgd" and chosen.rank in range(1, 257)):
-            raise InputError("a rank must be from 1 to 256, and goes only with the type powersgd.")
+        if "rank" in settings and not (chosen.type in ("powersgd", "auto") and chosen.rank in range(1, 257)):
+            raise InputError("a rank must be from 1 to 256, and goes only with the types powersgd and auto.")
         return chosen
 
     def codecs(self, dtype: torch.dtype) -> tuple["Codec", "Codec"]:

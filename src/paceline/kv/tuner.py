@@ -54,6 +54,7 @@ class Tuner:
     ) -> None:
         self._engine, self._courier, self._device, self._say = engine, courier, device, say
         self._gather = store.group.gather if isinstance(engine, SyncEngine) else lambda own: [own]
+        self._rank = store.compression.rank
         self._rate = time_link(store, device) if store.num_workers > 1 else 1e-12
         self._exact_s = self._rate * gradient_bytes
         self._untried = [name for name in SHARES if name != "powersgd" or not store.servers]
@@ -69,7 +70,7 @@ class Tuner:
             return self._settle()
         name = (worth_trying or self._untried[-1:])[0]
         self._untried.remove(name)
-        self._engine.compress(Compression(name))
+        self._engine.compress(Compression(name, rank=self._rank))
         self._clocks: list[tuple[float, float, float]] = []
 
     def note_step(self) -> None:
@@ -97,7 +98,7 @@ class Tuner:
             name for name in SHARES if self._tried.get(name, math.inf) <= CLOSE * min(self._tried.values())
         ]
         if good[0] != self._engine.compression.type:
-            self._engine.compress(Compression(good[0]))
+            self._engine.compress(Compression(good[0], rank=self._rank))
         self.done = True
         steps = ", ".join(f"{seconds * 1000:.0f} ms with {name}" for name, seconds in self._tried.items())
         self._say(

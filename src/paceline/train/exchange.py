@@ -23,6 +23,7 @@ def open_store(config: ProcessOptions, may_be_alone: bool = False) -> KVStore:
     extra: dict[str, dict[str, Any]] = {
         "2bit": {"threshold": config.gc_threshold},
         "powersgd": {"rank": config.gc_rank},
+        "auto": {"rank": config.gc_rank},
     }
     store.set_gradient_compression({"type": config.gc_type, **extra.get(config.gc_type, {})})
     return store

@@ -150,9 +150,8 @@ class Keeping:
         load_trainer_state(trainer, checkpoint.common)
         if trainer.tuner and trainer.engine and (codec := progress["codec"]):
             trainer.tuner.done = True
-            trainer.engine.compress(
-                Compression("2bit" if codec == "powersgd" and trainer.store.servers else codec)
-            )
+            codec = "2bit" if codec == "powersgd" and trainer.store.servers else codec
+            trainer.engine.compress(Compression(codec, rank=trainer.store.compression.rank))
         if checkpoint.own:
             load_own_state(trainer, checkpoint.own, with_residuals=progress["exchange"] == self._exchange())
         self._ledger.load(progress["ledger"])
