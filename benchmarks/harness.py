@@ -15,8 +15,12 @@ PEERS = HERE / "peers"
 WORK = Path(os.environ.get("BENCHMARK_WORK", HERE / ".work"))
 PACELINE = [sys.executable, "-m", "paceline"]
 REPEATS = int(os.environ.get("REPEATS", 3))
-# glibc keeps freed memory, as it does for Paceline.
-KEEP_MEMORY = {"MALLOC_MMAP_MAX_": 0, "MALLOC_TRIM_THRESHOLD_": 2**40}
+# glibc keeps freed memory and asks for huge pages, as it does for Paceline.
+KEEP_MEMORY = {
+    "MALLOC_MMAP_MAX_": 0,
+    "MALLOC_TRIM_THRESHOLD_": 2**40,
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 PEER_PACKAGES = {
     "mxnet": ["mxnet==1.9.1", "numpy==1.23.5", "opencv-python-headless<4.9"],
     "dali": ["nvidia-dali-cuda130", "numpy"],

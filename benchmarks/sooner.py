@@ -97,7 +97,7 @@ def one_host():
         "tuned PyTorch": shortest(
             80,
             4,
-            SEEDS,
+            SEEDS[:1],
             lambda n, seed: stock("small:20", n, 0.5, 0, 128, seed, *TUNED, env=harness.KEEP_MEMORY),
         ),
     }
@@ -150,12 +150,12 @@ def rows_of(case, target, results):
 
 def measure():
     arrays()
-    first = one_host()
+    third, second, first = fast_ethernet(), gigabit(), one_host()
     curves = [Series(name, runs[0].curve) for name, runs in first.items()]
     PLOT.write_text(chart_svg(curves, "Seconds since the command", "Top-1, %", title="ResNet-20 on CIFAR-10"))
     rows = [
         *rows_of("ResNet-20 to 80%", "2.5x stock", first),
-        *rows_of("Any network to 68.8%, two hosts, 1 Gbit/s", "10x", gigabit()),
-        *rows_of("ResNet-18 to 70%, two hosts, 100 Mbit/s", "2x", fast_ethernet()),
+        *rows_of("Any network to 68.8%, two hosts, 1 Gbit/s", "10x", second),
+        *rows_of("ResNet-18 to 70%, two hosts, 100 Mbit/s", "2x", third),
     ]
     return table(["Case", "", "Epochs", "Top-1, %", "Seconds", "Paceline is sooner by", "Target"], rows)

@@ -33,7 +33,7 @@ class Case(NamedTuple):
     side: int = 224
     batch: int = 32
     steps: int = 3
-    warm: int = 2
+    warm: int = 3
     validate: bool = False
 
 
