@@ -135,7 +135,7 @@ def fast_ethernet():
             "Paceline": shortest(
                 70, 1, [1], lambda n, seed: ours(*own, "--epochs", n, "--seed", seed, net=net)
             ),
-            "DistributedDataParallel, PowerSGD hook": shortest(70, 3, [1], ddp),
+            "DistributedDataParallel, PowerSGD hook": shortest(70, 4, [1], ddp),
         }
 
 

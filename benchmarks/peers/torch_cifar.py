@@ -89,3 +89,4 @@ for epoch in range(args.epochs):
         torch.distributed.all_reduce(counts)
     curve.append([time.time(), (counts[0] / counts[1]).item()])
 print(json.dumps({"curve": curve, "speed": speed}), flush=True)
+os._exit(0)

@@ -105,6 +105,7 @@ def _device_batch(config: TrainConfig, facts: Facts, side: int) -> int:
     else:
         # ResNet-50 in mixed precision holds about 50 MB per image of 224 px. This fills under half a GPU.
         batch = min(256, int(8 * facts.gpu_gib * (224 / side) ** 2)) if facts.gpu else 32
-    # A short run still needs a few hundred updates.
-    batch = min(batch, config.num_epochs * config.num_examples // (300 * facts.ranks))
+    # A short run still needs a few hundred updates. Between hosts each one costs an exchange, so fewer must do.
+    steps = 300 if facts.workers == 1 else 150
+    batch = min(batch, config.num_epochs * config.num_examples // (steps * facts.ranks))
     return 2 ** int(math.log2(max(16, batch)))
