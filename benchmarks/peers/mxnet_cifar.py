@@ -32,7 +32,8 @@ for epoch in range(int(sys.argv[2])):
         with mx.autograd.record():
             loss = cross_entropy(net(images), labels)
         loss.backward()
-        trainer.step(len(labels))
+        # The servers hold this factor, so it can't follow the short last batch.
+        trainer.step(64)
         loss.wait_to_read()
     # As in the tutorial, each worker scores every image.
     tests = np.arange(len(arrays["test_labels"]))

@@ -14,7 +14,8 @@ FLAGS = shlex.split(
 )
 NEXT = """
 Next, train on your own images, with one subfolder per class:
-  paceline train --data-train photos/train --data-val photos/val --num-layers 18 --epochs 30
+  paceline train --data-train photos/ --recipe fast --out runs/photos
+  paceline predict runs/photos new.jpg
 Or on several machines:
   paceline launch -n 2 -H hosts paceline train ...
 'paceline train --help' lists the options."""

@@ -14,6 +14,8 @@ LEAST_TO_SPLIT = 30
 RATES = dict.fromkeys(SGD_FAMILY, 0.2) | {"lars": 5.0, "lamb": 0.02, "adadelta": 1.0, "adagrad": 0.05}
 ADAM_RATE = 0.003
 WARMUP_SHARE = 0.05
+# A short run takes smaller batches, to have so many updates.
+LEAST_STEPS = 250
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,5 @@ def _device_batch(config: TrainConfig, facts: Facts, side: int) -> int:
     else:
         # ResNet-50 in mixed precision holds about 50 MB per image of 224 px. This fills under half a GPU.
         batch = min(256, int(8 * facts.gpu_gib * (224 / side) ** 2)) if facts.gpu else 32
-    # A short run still needs a few hundred updates. Between hosts each one costs an exchange, so fewer must do.
-    steps = 300 if facts.workers == 1 else 150
-    batch = min(batch, config.num_epochs * config.num_examples // (steps * facts.ranks))
-    return 2 ** int(math.log2(max(16, batch)))
+    batch = min(batch, config.num_epochs * config.num_examples // (LEAST_STEPS * facts.ranks))
+    return max(16, batch // 32 * 32)
