@@ -184,7 +184,7 @@ def main():
     # The tests change folders, and Paceline may not be installed.
     paths = [str(HERE.parent / "src"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, filter(None, paths)))
-    folders = ["tests/gpu", "tests/data/test_cache.py"]
+    folders = ["tests/gpu", "tests/data/test_cache.py", "tests/use/test_eval.py"]
     status = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *folders], cwd=HERE.parent
     ).returncode
