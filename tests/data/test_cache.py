@@ -56,7 +56,7 @@ def inputs_for(path, *flags, threads=2, device="cpu"):
 def epochs(inputs, config, count=6):
     batches = [b for e in range(count) for b in inputs.training(e, inputs.plan.training(config.num_examples))]
     if "val" in inputs.loaders:
-        batches += [*inputs.validation(), *inputs.validation()]
+        batches += inputs.feed([*inputs.validation(), *inputs.validation()])
     return [(images.cpu().numpy().tobytes(), labels.tolist()) for images, labels in batches]
 
 

@@ -49,6 +49,8 @@ def test_a_slow_device_takes_fewer_batches(rec, tmp_path):
         "--epochs",
         1,
     ]
+    # At the default rate, batches of one image make this network diverge.
+    flags += ["--lr", 0.001]
     result = train(
         *flags, "--kv-store", "dist_async", "-g", 2, "--out", tmp_path, env={"FAULT": "slow 1 1 1000"}
     ).ok()

@@ -36,10 +36,6 @@ class Placement:
     def local_rank(self) -> int:
         return self.local_task * self.devices + self.device
 
-    @property
-    def local_size(self) -> int:
-        return self.local_tasks * self.devices
-
 
 def read_placement(environ: Mapping[str, str] = os.environ) -> Placement:
     def number(name: str, default: int, below: int = 2**20) -> int:
