@@ -87,7 +87,7 @@ def speed_table():
         ),
         "**Paceline, `--gc-type auto`**": lambda s, chosen: f"{s['auto']:.0f} ({chosen})",
         "of the limit (target: 90% at 1 Gbit/s, 80% at 100 Mbit/s)": lambda s, _: (
-            f"{s['auto'] / s['limit']:.0%}"
+            f"{s['auto'] / s['limit']:.1%}"
         ),
         "against the PowerSGD hook": lambda s, _: f"{s['auto'] / s['DDP, PowerSGD']:.2f}x",
     }
